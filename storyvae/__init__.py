@@ -1,0 +1,25 @@
+"""Give it a title, and it writes a story.
+
+    import storyvae
+    print(storyvae.load().generate("Lake fun"))
+
+The names in `__all__` are the public Python interface. Submodules are internal.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from storyvae.errors import UserError
+
+if TYPE_CHECKING:
+    from storyvae.api import Story, StoryModel, load
+
+__all__ = ["Story", "StoryModel", "UserError", "load"]
+__version__ = "0.1.0"
+
+
+def __getattr__(name: str) -> Any:
+    """Imports JAX on first use, so that commands which need none start quickly."""
+    if name in __all__:
+        return getattr(importlib.import_module("storyvae.api"), name)
+    raise AttributeError(f"module 'storyvae' has no attribute {name!r}")

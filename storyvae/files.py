@@ -1,0 +1,90 @@
+"""Files that appear whole or not at all, and the versioned JSON that describes each format."""
+
+import contextlib
+import fcntl
+import json
+import os
+import pathlib
+import tempfile
+from collections.abc import Iterator
+from typing import Any
+
+from etils import epath
+
+from storyvae.errors import UserError
+
+# Raising a version needs a migration in `read_record`, and a fixture in tests/released/.
+VERSIONS = {"corpus": 1, "vocabulary": 1, "model": 1, "run": 1, "checkpoint": 1, "stories": 1}
+
+
+class NewerFormatError(UserError):
+    """A file comes from a later release."""
+
+
+def write_text(path: epath.Path, text: str) -> None:
+    draft = path.with_name(path.name + ".tmp")
+    draft.write_bytes(text.encode())
+    draft.replace(path)
+
+
+def write_record(path: epath.Path, kind: str, **fields: Any) -> None:
+    record = {"format": f"storyvae-{kind}", "version": VERSIONS[kind], **fields}
+    write_text(path, json.dumps(record, indent=1, ensure_ascii=False) + "\n")
+
+
+def read_record(path: epath.Path, kind: str) -> dict[str, Any]:
+    try:
+        record = json.loads(path.read_bytes())
+        found, version = record.pop("format"), int(record.pop("version"))
+    except (ValueError, KeyError, TypeError, AttributeError):
+        found = None
+    if found != f"storyvae-{kind}":
+        raise UserError(
+            f"{path} is damaged or is not a storyvae {kind} file; restore it from a copy."
+        )
+    check_version(str(path), kind, version)
+    return record
+
+
+def check_version(where: str, kind: str, version: int) -> None:
+    if version > VERSIONS[kind]:
+        raise NewerFormatError(
+            f"{where} has {kind} format {version}, and this release reads up to "
+            f"{VERSIONS[kind]}; upgrade storyvae."
+        )
+
+
+@contextlib.contextmanager
+def new_folder(path: str) -> Iterator[epath.Path]:
+    """Yields a draft folder that becomes `path` on success. `path` must be absent or empty."""
+    check_local(path)
+    target = pathlib.Path(path).resolve()
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise UserError(f"{path} already exists; name a new folder, or remove that one first.")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
+        draft = pathlib.Path(scratch, "draft")
+        draft.mkdir()
+        yield epath.Path(draft)
+        draft.replace(target)
+
+
+def is_local(path: epath.PathLike) -> bool:
+    return "://" not in os.fspath(path)
+
+
+def check_local(path: str) -> None:
+    if not is_local(path):
+        raise UserError(
+            f"{path} is remote, which only a workdir may be; use a local or mounted path."
+        )
+
+
+def hold_lock(path: epath.PathLike, refusal: str, stack: contextlib.ExitStack) -> None:
+    """Locks `path` until `stack` closes or the process dies, however it dies."""
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+    stack.callback(os.close, descriptor)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise UserError(refusal) from None

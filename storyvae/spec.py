@@ -1,0 +1,140 @@
+"""Frozen settings. A `ConfigDict` becomes these at the edge, and nothing below sees it."""
+
+import dataclasses
+import math
+from typing import Any
+
+from storyvae.errors import UserError
+
+MAX_LINE_TOKENS = 128
+MAX_SEED = 2**31 - 1
+PRECISIONS = ("float32", "bfloat16")
+
+
+def _check_fields(spec: Any, prefix: str, names: str, low: float, high: float = math.inf) -> None:
+    """Refuses a setting outside [low, high], NaN and infinity included."""
+    for name in names.split():
+        value = getattr(spec, name)
+        if not (low <= value <= high and value != math.inf):
+            allowed = f"at least {low}" if high == math.inf else f"from {low} to {high}"
+            raise UserError(f"{prefix}{name} is {value}; give a number that is {allowed}.")
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelSpec:
+    """Everything that decides which function the weights compute."""
+
+    vocab_size: int
+    embed_size: int
+    hidden_size: int
+    attention_size: int
+    latent_size: int  # 0: no latent variable.
+    prior_size: int
+    bag_size: int
+    cache_size: int  # 0: no cache and no gate.
+    title_in_cache: bool = False
+    tie_embeddings: bool = False
+
+    def __post_init__(self) -> None:
+        _check_fields(self, "model.", "vocab_size", 5)
+        _check_fields(self, "model.", "embed_size hidden_size attention_size", 1)
+        _check_fields(self, "model.", "prior_size bag_size", 1)
+        _check_fields(self, "model.", "latent_size cache_size", 0)
+        if self.tie_embeddings and not self.embed_size == self.hidden_size == self.bag_size:
+            raise UserError(
+                "model.tie_embeddings needs equal model.embed_size, model.hidden_size and "
+                "model.bag_size; make them equal or turn it off."
+            )
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainSpec:
+    """The objective, the optimiser and the rhythm of a run. docs/training.md has each field."""
+
+    steps: int
+    batch_size: int
+    learning_rate: float = 1e-3
+    warmup_fraction: float = 0.0
+    decay_fraction: float = 0.0
+    clip_norm: float = 5.0
+    kl_anneal_fraction: float = 0.25
+    bag_weight: float = 1.0
+    negatives: int = 0  # 0: the full softmax.
+    accumulate: int = 1
+    seed: int = 0
+    log_every: int = 10
+    checkpoint_every: int = 500
+    validate_every: int = 1000
+    max_bad_steps: int = 10
+
+    def __post_init__(self) -> None:
+        _check_fields(self, "train.", "steps batch_size accumulate", 1)
+        _check_fields(self, "train.", "log_every checkpoint_every validate_every", 1)
+        _check_fields(self, "train.", "learning_rate bag_weight negatives max_bad_steps", 0)
+        _check_fields(self, "train.", "warmup_fraction decay_fraction kl_anneal_fraction", 0, 1)
+        _check_fields(self, "train.", "clip_norm", 1e-6)
+        _check_fields(self, "train.", "seed", 0, MAX_SEED)
+
+
+@dataclasses.dataclass(frozen=True)
+class Execution:
+    """How the function is computed. Apart from `precision`, these change speed alone."""
+
+    precision: str = "float32"
+    block_rows: int = 0  # Rows a recurrence steps at once, skipping padding. 0: one plain scan.
+    unroll: int = 1  # Of the plain scan.
+    softmax_rows: int = 0  # Tokens the output layer scores at once. 0: one plain softmax.
+    softmax_words: int = 2048  # Words it scores at once.
+    steps_per_dispatch: int = 1
+
+    def __post_init__(self) -> None:
+        if self.precision not in PRECISIONS:
+            raise UserError(f"precision is {self.precision!r}; choose {' or '.join(PRECISIONS)}.")
+        _check_fields(self, "execution.", "block_rows softmax_rows", 0)
+        _check_fields(self, "execution.", "unroll softmax_words steps_per_dispatch", 1)
+
+    @classmethod
+    def for_platform(cls, platform: str, precision: str = "float32") -> "Execution":
+        """The defaults: a CPU is bound by arithmetic, an accelerator by launches."""
+        if platform == "cpu":
+            return cls(precision, block_rows=64, softmax_rows=512)
+        return cls(precision, unroll=4, softmax_rows=2048, softmax_words=32768)
+
+
+@dataclasses.dataclass(frozen=True)
+class Decoding:
+    """How words are chosen. The defaults are the papers' presets: z from the prior, then greedy."""
+
+    temperature: float = 0.0  # 0: the likeliest word.
+    top_k: int = 0  # 0: off.
+    top_p: float = 1.0  # 1: off.
+    latent_temperature: float = 1.0  # Scales the prior's deviation. 0: its mean.
+    block_ngrams: int = 0  # No run of this many tokens occurs twice in a story. 0: off.
+    min_tokens: int = 1  # In a sentence.
+    max_tokens: int = 31
+
+    def __post_init__(self) -> None:
+        _check_fields(self, "", "temperature latent_temperature", 0, 100)
+        _check_fields(self, "", "top_k", 0)
+        _check_fields(self, "", "top_p", 1e-6, 1)
+        _check_fields(self, "", "block_ngrams", 0, MAX_LINE_TOKENS)
+        _check_fields(self, "", "max_tokens", 1, MAX_LINE_TOKENS)
+        _check_fields(self, "", "min_tokens", 1, self.max_tokens)
+        if self.temperature == 0 and (self.top_k > 1 or self.top_p < 1):
+            raise UserError(
+                "top_k and top_p do nothing at temperature 0; set a temperature above 0."
+            )
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """What to write for each title."""
+
+    decoding: Decoding = Decoding()
+    seed: int = 0
+    samples: int = 1
+    batch_size: int = 256  # Stories written at once, over all devices.
+
+    def __post_init__(self) -> None:
+        _check_fields(self, "", "seed", 0, MAX_SEED)
+        _check_fields(self, "", "samples batch_size", 1, 1_000_000)

@@ -1,0 +1,1 @@
+"""Words: tokens, vocabularies and readable text. No JAX."""
