@@ -1,0 +1,110 @@
+"""Prepared data: plain arrays of word ids, and the batches cut from them."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from etils import epath
+from jaxtyping import Int
+
+from storyvae import files
+from storyvae.errors import UserError
+from storyvae.text.vocabulary import Vocabulary
+from storyvae.types import PAD, UNK
+
+
+class Split(NamedTuple):
+    """Stories of any shape, end to end. Each is a title and then its sentences."""
+
+    tokens: Int[np.ndarray, " tokens"]
+    line_starts: Int[np.ndarray, " lines+1"]  # Into `tokens`.
+    story_starts: Int[np.ndarray, " stories+1"]  # Into `line_starts`.
+
+    @classmethod
+    def pack(cls, stories: Sequence[Sequence[Sequence[int]]]) -> "Split":
+        lines = list(itertools.chain.from_iterable(stories))
+        tokens = np.fromiter(itertools.chain.from_iterable(lines), np.int32)
+        return cls(tokens, np.cumsum([0, *map(len, lines)]), np.cumsum([0, *map(len, stories)]))
+
+    @property
+    def size(self) -> int:
+        return len(self.story_starts) - 1
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The most lines in a story and the most tokens in a line: a shape that drops nothing."""
+        return int(np.diff(self.story_starts).max()), int(np.diff(self.line_starts).max())
+
+    def padded(
+        self, stories: Int[np.ndarray, " B"], shape: tuple[int, int], vocab_size: int
+    ) -> Int[np.ndarray, "B L T"]:
+        """The given stories, with rare words as UNK. An index past the end is an absent story."""
+        first = self.story_starts.take(stories, mode="clip")[:, None]
+        end = self.story_starts.take(stories + 1, mode="clip")[:, None]
+        lines = first + np.arange(shape[0])
+        starts, ends = (self.line_starts[np.minimum(i, end)][..., None] for i in (lines, lines + 1))
+        places = starts + np.arange(shape[1])
+        ids = np.where(places < ends, self.tokens.take(places, mode="clip"), PAD)
+        return np.where(ids < vocab_size, ids, UNK).astype(np.int32)
+
+    def save(self, folder: epath.Path, name: str) -> None:
+        for field, array in self._asdict().items():
+            np.save(folder / f"{name}.{field}.npy", array)
+
+
+@dataclasses.dataclass(frozen=True)
+class Corpus:
+    """A prepared folder. Arrays are memory-mapped, so a host reads only its own stories."""
+
+    vocabulary: Vocabulary
+    train: Split
+    valid: Split
+    fingerprint: str
+
+    @classmethod
+    def open(cls, path: str) -> "Corpus":
+        files.check_local(path)
+        folder = epath.Path(path)
+        if not (folder / "corpus.json").exists():
+            raise UserError(
+                f"{path} holds no prepared data; make it with `storyvae prepare --out={path}`."
+            )
+        fingerprint = files.read_record(folder / "corpus.json", "corpus")["fingerprint"]
+        try:
+            train, valid = (
+                Split(
+                    *(
+                        np.load(folder / f"{name}.{field}.npy", mmap_mode="r")
+                        for field in Split._fields
+                    )
+                )
+                for name in ("train", "valid")
+            )
+        except (ValueError, EOFError):
+            raise UserError(
+                f"{path} holds a damaged array; run `storyvae prepare` again."
+            ) from None
+        return cls(read_vocabulary(folder), train, valid, fingerprint)
+
+
+def read_vocabulary(folder: epath.Path) -> Vocabulary:
+    return Vocabulary(files.read_record(folder / "vocabulary.json", "vocabulary")["words"])
+
+
+def write_vocabulary(folder: epath.Path, vocabulary: Vocabulary) -> None:
+    files.write_record(folder / "vocabulary.json", "vocabulary", words=vocabulary.words)
+
+
+@functools.lru_cache(maxsize=4)
+def shuffled(count: int, seed: int, epoch: int = 0) -> Int[np.ndarray, " count"]:
+    """A seeded order. `RandomState` is the generator that NumPy promises never to change."""
+    return np.random.RandomState([seed, epoch]).permutation(count)
+
+
+def stories_of_step(step: int, batch_size: int, count: int, seed: int) -> Int[np.ndarray, " B"]:
+    """The stories of one step. Epochs run end to end, so no story is ever left over."""
+    places = (divmod(place, count) for place in range(step * batch_size, (step + 1) * batch_size))
+    return np.array([shuffled(count, seed, epoch)[i] for epoch, i in places])

@@ -1,0 +1,1 @@
+"""The writer, its loss and its folder on disk."""

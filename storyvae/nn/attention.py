@@ -1,0 +1,90 @@
+"""Additive attention (eq. 6), and the gate between two reads (eqs. 7 and 8)."""
+
+from typing import NamedTuple
+
+import flax.linen as nn
+import jax.numpy as jnp
+from flax import struct
+from jaxtyping import Array, Bool, Float, Int
+
+from storyvae.nn.linear import Product, uniform_init
+from storyvae.nn.recurrence import scan_rows
+from storyvae.spec import Execution
+
+_MASKED = -1e30
+
+
+class Memory(NamedTuple):
+    """What an attention reads. Values are zero at padding, so an empty memory reads as zero."""
+
+    keys: Float[Array, "N M A"]
+    values: Float[Array, "N M C"]
+    real: Float[Array, "N M"]  # 1 at a token, 0 at padding.
+
+
+@struct.dataclass
+class Reader:
+    """One attention read, queried by the decoder's previous state."""
+
+    query: Product
+    score: Float[Array, " A"]
+
+    def __call__(self, state: Float[Array, "N H"], memory: Memory) -> Float[Array, "N C"]:
+        scores = jnp.tanh(memory.keys + self.query(state)[:, None]) @ self.score
+        weights = nn.softmax(jnp.where(memory.real > 0, scores, _MASKED))
+        return jnp.einsum("nm,nmc->nc", weights, memory.values)
+
+
+@struct.dataclass
+class _Keys:
+    """A cell that ignores its state, so that `scan_rows` spares the padding this product too."""
+
+    project: Product
+    bias: Float[Array, " A"]
+
+    def __call__(self, state: Array, values: Float[Array, "... C"], context: None) -> Array:
+        return self.project(values) + self.bias
+
+
+class Attention(nn.Module):
+    """Holds the weights that build a `Memory` and those of its `Reader`."""
+
+    state_size: int
+    size: int
+    execution: Execution
+
+    def setup(self) -> None:
+        self.key = self.param("key", uniform_init, (2 * self.state_size, self.size))
+        self.bias = self.param("bias", nn.zeros, (self.size,))
+        self.query = self.param("query", uniform_init, (self.state_size, self.size))
+        self.score = self.param("score", uniform_init, (self.size,))
+
+    def memory(self, values: Float[Array, "N M C"], lengths: Int[Array, " N"]) -> Memory:
+        cell = _Keys(Product(self.key, self.execution.precision), self.bias)
+        unused = jnp.zeros((len(values), self.size))
+        if self.execution.block_rows:
+            keys = scan_rows(cell, unused, values, None, lengths, self.execution)
+        else:
+            keys = cell(unused, values, None)
+        real = jnp.arange(values.shape[1]) < lengths[:, None]
+        return Memory(keys, values, real.astype(jnp.float32))
+
+    def reader(self) -> Reader:
+        return Reader(Product(self.query, self.execution.precision), self.score)
+
+
+@struct.dataclass
+class Gate:
+    """Mixes the two reads element by element. With an empty cache it passes the sentence's."""
+
+    mix: Product  # The paper's U, V and W, stacked. Eq. 7 has no bias.
+
+    def __call__(
+        self,
+        state: Float[Array, "N H"],
+        sentence: Float[Array, "N C"],
+        cache: Float[Array, "N C"],
+        has_cache: Bool[Array, "N 1"],
+    ) -> Float[Array, "N C"]:
+        gate = nn.sigmoid(self.mix(jnp.concatenate([state, sentence, cache], -1)))
+        return jnp.where(has_cache, gate * sentence + (1 - gate) * cache, sentence)

@@ -1,0 +1,97 @@
+"""The GRU and the bidirectional encoder."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jaxtyping import Array, Float, Int
+
+from storyvae.nn.linear import Product, uniform_init
+from storyvae.nn.recurrence import scan_rows
+from storyvae.spec import Execution
+
+
+@struct.dataclass
+class GruCell:
+    """One GRU step in two products. The reset gate acts after the state's product, as in cuDNN."""
+
+    from_input: Product
+    from_state: Product
+    bias: Float[Array, " 3*H"]
+    candidate_bias: Float[Array, " H"]
+
+    def __call__(self, state: Float[Array, "N H"], x: Float[Array, "N I"]) -> Float[Array, "N H"]:
+        x_reset, x_update, x_candidate = jnp.split(self.from_input(x) + self.bias, 3, -1)
+        h_reset, h_update, h_candidate = jnp.split(self.from_state(state), 3, -1)
+        reset, update = nn.sigmoid(x_reset + h_reset), nn.sigmoid(x_update + h_update)
+        candidate = jnp.tanh(x_candidate + reset * (h_candidate + self.candidate_bias))
+        return update * state + (1 - update) * candidate
+
+
+class Gru(nn.Module):
+    """Holds the weights of a `GruCell`."""
+
+    input_size: int
+    size: int
+    precision: str
+
+    @nn.compact
+    def __call__(self) -> GruCell:
+        gates = 3 * self.size
+        return GruCell(
+            Product(self.param("input", uniform_init, (self.input_size, gates)), self.precision),
+            Product(self.param("state", uniform_init, (self.size, gates)), self.precision),
+            self.param("bias", nn.zeros, (gates,)),
+            self.param("candidate_bias", nn.zeros, (self.size,)),
+        )
+
+
+@struct.dataclass
+class _BothWays:
+    """Two cells side by side, so that one loop runs both directions."""
+
+    forward: GruCell
+    backward: GruCell
+
+    def __call__(
+        self, state: Float[Array, "N C"], x: Float[Array, "N 2*E"], context: None
+    ) -> Float[Array, "N C"]:
+        states, xs = jnp.split(state, 2, -1), jnp.split(x, 2, -1)
+        return jnp.concatenate(
+            [self.forward(states[0], xs[0]), self.backward(states[1], xs[1])], -1
+        )
+
+
+@jax.custom_vjp
+def _reverse(x: Float[Array, "N T D"], lengths: Int[Array, " N"]) -> Float[Array, "N T D"]:
+    """Reverses each row's real part. It is its own transpose, so the gradient needs no scatter."""
+    t = jnp.arange(x.shape[1])
+    source = jnp.where(t < lengths[:, None], lengths[:, None] - 1 - t, t)
+    return x.at[jnp.arange(len(x))[:, None], source].get(mode="promise_in_bounds")
+
+
+_reverse.defvjp(
+    lambda x, lengths: (_reverse(x, lengths), lengths),
+    lambda lengths, dy: (_reverse(dy, lengths), None),
+)
+
+
+class BiGru(nn.Module):
+    """The bidirectional encoder."""
+
+    size: int
+    execution: Execution
+
+    @nn.compact
+    def __call__(
+        self, vectors: Float[Array, "N T E"], lengths: Int[Array, " N"]
+    ) -> tuple[Float[Array, "N T C"], Float[Array, "N C"]]:
+        """Each token's state and each row's summary: both directions' last states, or zero."""
+        shape = vectors.shape[-1], self.size, self.execution.precision
+        cell = _BothWays(Gru(*shape, name="forward")(), Gru(*shape, name="backward")())
+        inputs = jnp.concatenate([vectors, _reverse(vectors, lengths)], -1)
+        start = jnp.zeros((len(vectors), 2 * self.size))
+        states = scan_rows(cell, start, inputs, None, lengths, self.execution)
+        summary = states[jnp.arange(len(states)), jnp.maximum(lengths - 1, 0)]
+        forward, backward = jnp.split(states, 2, -1)
+        return jnp.concatenate([forward, _reverse(backward, lengths)], -1), summary

@@ -1,0 +1,66 @@
+"""Matrix products at a chosen precision, and the linear layers built on them."""
+
+import functools
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jaxtyping import Array, Float, PRNGKeyArray
+
+INIT_RANGE = 0.08
+
+
+def uniform_init(key: PRNGKeyArray, shape: tuple[int, ...]) -> Float[Array, "..."]:
+    """Both papers' initialiser."""
+    return jax.random.uniform(key, shape, jnp.float32, -INIT_RANGE, INIT_RANGE)
+
+
+def contract(
+    pattern: str, a: Float[Array, "..."], b: Float[Array, "..."], precision: str
+) -> Float[Array, "..."]:
+    """An einsum whose operands are rounded to `precision` and whose result is float32."""
+    a, b = a.astype(precision), b.astype(precision)
+    return jnp.einsum(pattern, a, b, preferred_element_type=jnp.float32)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def matmul(
+    x: Float[Array, "N I"], kernel: Float[Array, "I O"], precision: str
+) -> Float[Array, "N O"]:
+    """`x @ kernel`. Unlike plain autodiff, it keeps `precision` in the backward products too."""
+    return contract("ni,io->no", x, kernel, precision)
+
+
+matmul.defvjp(
+    lambda x, kernel, precision: (matmul(x, kernel, precision), (x, kernel)),
+    lambda precision, saved, dy: (
+        contract("no,io->ni", dy, saved[1], precision),
+        contract("ni,no->io", saved[0], dy, precision),
+    ),
+)
+
+
+@struct.dataclass
+class Product:
+    """Multiplication by one weight matrix, as a value that can be carried into a loop."""
+
+    kernel: Float[Array, "I O"]
+    precision: str = struct.field(pytree_node=False)
+
+    def __call__(self, x: Float[Array, "... I"]) -> Float[Array, "... O"]:
+        y = matmul(x.reshape(-1, x.shape[-1]), self.kernel, self.precision)
+        return y.reshape(*x.shape[:-1], -1)
+
+
+class Dense(nn.Module):
+    """A linear layer over its inputs, joined."""
+
+    size: int
+    precision: str
+
+    @nn.compact
+    def __call__(self, *inputs: Float[Array, "... _"]) -> Float[Array, "... O"]:
+        x = jnp.concatenate(inputs, -1)
+        kernel = self.param("kernel", uniform_init, (x.shape[-1], self.size))
+        return Product(kernel, self.precision)(x) + self.param("bias", nn.zeros, (self.size,))

@@ -1,0 +1,249 @@
+"""Runs a recurrent cell over rows of different lengths.
+
+`scan_rows` has two implementations of one function. The plain one is a `lax.scan` over the padded
+batch. The blocked one skips the padding without changing a shape: it sorts the rows by length,
+cuts them into groups, and steps each group only as far as its longest row. One group at one time
+step is a block.
+
+JAX cannot differentiate a loop whose length is data, so the blocked one has its own backward
+pass, which knows nothing of the cell. It keeps only each block's state and the result of each
+`Product`, replays the cheap arithmetic between them, and forms the weight gradients from several
+blocks at once, where a matrix product is efficient.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from storyvae.nn.linear import Product, contract
+from storyvae.spec import Execution
+from storyvae.types import PyTree
+
+# A pytree of weights, called as cell(state, input, context) -> state. It uses each `Product` once.
+Cell: TypeAlias = PyTree
+Matrices: TypeAlias = list[Float[Array, "..."]]  # One for each `Product` of a cell.
+
+_ROWS_PER_WEIGHT_GRADIENT = 512
+
+
+def scan_rows(
+    cell: Cell,
+    state: Float[Array, "N H"],
+    inputs: Float[Array, "N T E"],
+    context: PyTree,
+    lengths: Int[Array, " N"],
+    execution: Execution,
+) -> Float[Array, "N T H"]:
+    """The state after each input, and zero past a row's length. `context` has one entry a row."""
+    if execution.block_rows:
+        groups = -(-len(lengths) // execution.block_rows)
+        return _blocked(groups, cell, state, inputs, context, lengths)
+
+    def step(state: Array, x: Array) -> tuple[Array, Array]:
+        state = cell(state, x, context)
+        return state, state
+
+    _, states = lax.scan(step, state, inputs.swapaxes(0, 1), unroll=execution.unroll)
+    real = jnp.arange(inputs.shape[1]) < lengths[:, None]
+    return jnp.where(real[..., None], states.swapaxes(0, 1), 0)
+
+
+class _Schedule(NamedTuple):
+    rows: Int[Array, "G R"]  # Longest first. The last group is filled with an index out of range.
+    lengths: Int[Array, "G R"]
+    first_block: Int[Array, " G"]
+
+
+def _schedule(lengths: Int[Array, " N"], groups: int) -> _Schedule:
+    lengths = jnp.pad(lengths, (0, -len(lengths) % groups))
+    rows = jnp.argsort(-lengths, stable=True).reshape(groups, -1)
+    steps = lengths[rows[:, 0]]
+    return _Schedule(rows, lengths[rows], jnp.cumsum(steps) - steps)
+
+
+def _take(tree: PyTree, *index: Array) -> PyTree:
+    return jax.tree.map(lambda x: x.at[index].get(mode="clip"), tree)
+
+
+def _put(tree: PyTree, values: PyTree, *index: Array) -> PyTree:
+    def put(x: Array, value: Array) -> Array:
+        if jnp.ndim(index[0]) == 0:
+            return lax.dynamic_update_index_in_dim(x, value, index[0], 0)
+        return x.at[index].set(value, mode="drop", unique_indices=True)
+
+    return jax.tree.map(put, tree, values)
+
+
+def _split(cell: Cell) -> tuple[list[Product], list[Array], Callable[[list, list], Cell]]:
+    """A cell's products, its other weights, and the function that puts stand-ins in their place."""
+    leaves, structure = jax.tree.flatten(cell, is_leaf=lambda x: isinstance(x, Product))
+    is_product = [isinstance(leaf, Product) for leaf in leaves]
+
+    def join(products: list, others: list) -> Cell:
+        sources = iter(others), iter(products)
+        return jax.tree.unflatten(structure, [next(sources[flag]) for flag in is_product])
+
+    products = [leaf for leaf in leaves if isinstance(leaf, Product)]
+    return products, [leaf for leaf in leaves if not isinstance(leaf, Product)], join
+
+
+def _run(
+    cell: Cell, stand_in: Callable[[int, Array], Array], others: list[Array], *arguments: PyTree
+) -> tuple[Array, tuple[Matrices, Matrices]]:
+    """One step, with `stand_in(i, x)` for product i. Also returns their inputs and outputs."""
+    products, _, join = _split(cell)
+    seen: dict[int, tuple[Array, Array]] = {}
+
+    def watched(i: int, x: Array) -> Array:
+        assert i not in seen, "A cell may use each Product once a step."
+        seen[i] = x, stand_in(i, x)
+        return seen[i][1]
+
+    indices = range(len(products))
+    state = join([functools.partial(watched, i) for i in indices], others)(*arguments)
+    return state, ([seen[i][0] for i in indices], [seen[i][1] for i in indices])
+
+
+@jax.custom_vjp
+def _replay(x: Array, product: Product, result: Array) -> Array:
+    """`product(x)`, already known. The gradient of `result` is that of the product's output."""
+    return result
+
+
+_replay.defvjp(
+    lambda x, product, result: (result, product),
+    lambda product, dy: (contract("no,io->ni", dy, product.kernel, product.precision), None, dy),
+)
+
+
+def _forward(
+    groups: int, cell: Cell, state: Array, inputs: Array, context: PyTree, lengths: Array
+) -> tuple[Array, PyTree]:
+    schedule = _schedule(lengths, groups)
+    products, others, _ = _split(cell)
+    shape = groups * inputs.shape[1], schedule.rows.shape[1]
+    # With few rows, a CPU multiplies up to twice as fast by a matrix that is stored transposed.
+    transposed = lax.optimization_barrier([p.kernel.T.astype(p.precision) for p in products])
+
+    def multiply(i: int, x: Array) -> Array:
+        return contract("ni,oi->no", x, transposed[i], products[i].precision)
+
+    def run_group(carry: PyTree, group: _Schedule) -> tuple[PyTree, None]:
+        group_context = _take(context, group.rows)
+
+        def run_block(t: Array, carry: PyTree) -> PyTree:
+            before, states, tape = carry
+            x = _take(inputs, group.rows, t)
+            after, (_, results) = _run(cell, multiply, others, before, x, group_context)
+            states = _put(states, jnp.where(t < group.lengths[:, None], after, 0), group.rows, t)
+            return after, states, _put(tape, results, group.first_block + t)
+
+        start = _take(state, group.rows), *carry
+        return lax.fori_loop(0, group.lengths[0], run_block, start)[1:], None
+
+    tape = [lax.empty((*shape, product.kernel.shape[1]), jnp.float32) for product in products]
+    states = jnp.zeros((*inputs.shape[:2], state.shape[1]))
+    (states, tape), _ = lax.scan(run_group, (states, tape), schedule)
+    return states, (cell, state, inputs, context, schedule, states, tape)
+
+
+class _Gradients(NamedTuple):
+    kernels: Matrices
+    others: list[Array]
+    inputs: Array
+    pending: tuple[
+        Matrices, Matrices
+    ]  # Products' inputs and output gradients, not yet in `kernels`.
+
+
+def _backward(groups: int, saved: PyTree, d_states: Array) -> PyTree:
+    cell, state, inputs, context, schedule, states, tape = saved
+    products, others, join = _split(cell)
+    rows = schedule.rows.shape[1]
+    slots = max(1, min(_ROWS_PER_WEIGHT_GRADIENT // rows, inputs.shape[1]))
+
+    def rerun(others: list[Array], results: Matrices, *arguments: PyTree) -> PyTree:
+        return _run(cell, lambda i, x: _replay(x, products[i], results[i]), others, *arguments)
+
+    def settle(kernels: Matrices, pending: tuple[Matrices, Matrices]) -> Matrices:
+        return [
+            kernel
+            + contract(
+                "ni,no->io", lax.collapse(x, 0, 2), lax.collapse(dy, 0, 2), product.precision
+            )
+            for kernel, x, dy, product in zip(kernels, *pending, products, strict=True)
+        ]
+
+    def run_group(carry: PyTree, group: _Schedule) -> tuple[PyTree, None]:
+        first, group_context = _take((state, context), group.rows)
+
+        def run_block(steps_done: Array, carry: PyTree) -> PyTree:
+            d_after, d_context, total = carry
+            t = group.lengths[0] - 1 - steps_done
+            block = group.first_block + t
+            before = jnp.where(t == 0, first, _take(states, group.rows, t - 1))
+            d_after += jnp.where(t < group.lengths[:, None], _take(d_states, group.rows, t), 0)
+            arguments = (
+                others,
+                _take(tape, block),
+                before,
+                _take(inputs, group.rows, t),
+                group_context,
+            )
+            _, pull, (xs, _) = jax.vjp(rerun, *arguments, has_aux=True)
+            d_others, dys, d_before, d_x, d_block_context = pull(d_after)
+
+            # Blocks count down to 0, so every slot is written or still zero when slot 0 is reached.
+            # A loop of no or one turn updates in place, where `lax.cond` would copy.
+            pending = _put(total.pending, (xs, dys), block % slots)
+            _, kernels = lax.while_loop(
+                lambda loop: loop[0],
+                lambda loop: (~loop[0], settle(loop[1], _tied(pending, loop[1]))),
+                (block % slots == 0, total.kernels),
+            )
+            d_inputs = _put(total.inputs, d_x, group.rows, t)
+            total = _Gradients(kernels, _add(total.others, d_others), d_inputs, pending)
+            return d_before, _add(d_context, d_block_context), total
+
+        d_rows, total = carry
+        start = *_zeros((first, group_context)), total
+        d_first, d_context, total = lax.fori_loop(0, group.lengths[0], run_block, start)
+        return (_put(d_rows, (d_first, d_context), group.rows), total), None
+
+    kernels = [product.kernel for product in products]
+    xs, dys = ([jnp.zeros((slots, rows, k.shape[axis])) for k in kernels] for axis in (0, 1))
+    start = (
+        _zeros((state, context)),
+        _Gradients(_zeros(kernels), _zeros(others), _zeros(inputs), (xs, dys)),
+    )
+    ((d_state, d_context), total), _ = lax.scan(run_group, start, schedule, reverse=True)
+    d_products = [Product(d, p.precision) for d, p in zip(total.kernels, products, strict=True)]
+    return join(d_products, total.others), d_state, total.inputs, d_context, None
+
+
+def _tied(value: PyTree, to: PyTree) -> PyTree:
+    """Stops the compiler from moving work on `value` out of the loop that carries `to`."""
+    return lax.optimization_barrier((value, to))[0]
+
+
+def _zeros(tree: PyTree) -> PyTree:
+    return jax.tree.map(jnp.zeros_like, tree)
+
+
+def _add(a: PyTree, b: PyTree) -> PyTree:
+    return jax.tree.map(jnp.add, a, b)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _blocked(
+    groups: int, cell: Cell, state: Array, inputs: Array, context: PyTree, lengths: Array
+) -> Array:
+    return _forward(groups, cell, state, inputs, context, lengths)[0]
+
+
+_blocked.defvjp(_forward, _backward)

@@ -1,0 +1,183 @@
+"""The output layer and its cross-entropy, in memory that does not grow with tokens x words.
+
+The tiled path scores only real rows, a chunk of rows by a tile of words at a time, and forms the
+gradient in the same pass, so the logits of a batch never exist at once.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from storyvae.nn.linear import contract, matmul
+from storyvae.spec import Execution
+from storyvae.types import PAD, PyTree
+
+_MASKED = -1e30
+
+
+class OutputLayer(NamedTuple):
+    table: Float[Array, "V H"]
+    bias: Float[Array, " V"]
+
+    def logits(self, states: Float[Array, "N H"], precision: str) -> Float[Array, "N V"]:
+        return matmul(states, self.table.T, precision) + self.bias
+
+
+class Shortlist(NamedTuple):
+    """The words that a sampled softmax scores: the first `count` of `words`."""
+
+    words: Int[Array, " V"]  # A permutation of the vocabulary.
+    places: Int[Array, " V"]  # Its inverse.
+    log_weights: Float[Array, " V"]  # Minus the log of the chance of being listed.
+    size: Int[Array, ""]
+
+
+def draw_shortlist(key: PRNGKeyArray, in_batch: Bool[Array, " V"], negatives: int) -> Shortlist:
+    """The batch's words, and up to about `negatives` others, drawn by Zipf's law over the ids.
+
+    Weighting each by its inverse chance makes the softmax's denominator an unbiased estimate.
+    """
+    zipf = jnp.where(in_batch, 0, 1 / (jnp.arange(len(in_batch)) + 1.0))
+    chance = jnp.where(in_batch, 1, jnp.minimum(1, negatives * zipf / zipf.sum()))
+    listed = jax.random.uniform(key, chance.shape) < chance
+    words, places = _true_first(listed)
+    return Shortlist(words, places, jnp.where(listed, -jnp.log(chance), _MASKED), listed.sum())
+
+
+def cross_entropy(
+    layer: OutputLayer,
+    states: Float[Array, "N H"],
+    targets: Int[Array, "N K"],
+    execution: Execution,
+    shortlist: Shortlist | None = None,
+) -> Float[Array, ""]:
+    """Minus the summed log-probability that each row gives its targets. PAD is no target."""
+    words = jnp.asarray(len(layer.bias))
+    if shortlist is not None:
+        layer = layer._replace(bias=layer.bias + shortlist.log_weights)
+        layer = _permute(layer, shortlist.words, shortlist.places)
+        targets, words = jnp.where(targets == PAD, -1, shortlist.places[targets]), shortlist.size
+    else:
+        targets = jnp.where(targets == PAD, -1, targets)
+    if not execution.softmax_rows:
+        log_probabilities = jax.nn.log_softmax(layer.logits(states, execution.precision))
+        return -jnp.sum(jnp.take_along_axis(log_probabilities, targets, 1), where=targets >= 0)
+    return _tiled(execution, layer, states, targets, words)
+
+
+def _true_first(flags: Bool[Array, " N"]) -> tuple[Int[Array, " N"], Int[Array, " N"]]:
+    """The stable order that puts true flags first, and its inverse."""
+    trues, index = jnp.cumsum(flags), jnp.arange(len(flags))
+    places = jnp.where(flags, trues - 1, trues[-1] + index - trues)
+    return jnp.zeros_like(places).at[places].set(index, unique_indices=True), places
+
+
+@jax.custom_vjp
+def _permute(tree: PyTree, order: Int[Array, " N"], inverse: Int[Array, " N"]) -> PyTree:
+    """Reorders rows. Knowing the inverse spares the gradient a scatter."""
+    return jax.tree.map(lambda x: x.at[order].get(mode="promise_in_bounds"), tree)
+
+
+_permute.defvjp(
+    lambda tree, order, inverse: (_permute(tree, order, inverse), (inverse, order)),
+    lambda saved, d_tree: (_permute(d_tree, *saved), None, None),
+)
+
+
+def _score_chunk(
+    execution: Execution,
+    layer: OutputLayer,
+    words: Int[Array, ""],
+    states: Float[Array, "R H"],
+    targets: Int[Array, "R K"],
+    d_layer: OutputLayer,
+) -> tuple[Float[Array, ""], Float[Array, "R H"], OutputLayer]:
+    """The loss of some rows, the gradient of their states, and `d_layer` with their share added."""
+    product = functools.partial(contract, precision=execution.precision)
+    vocab_size = len(layer.bias)
+    most_tiles = -(-vocab_size // execution.softmax_words)
+    width = -(-vocab_size // most_tiles)
+    tiles = -(-words // width)
+
+    def tile_of(whole: OutputLayer, i: Array) -> OutputLayer:
+        return jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, i * width, width), whole)
+
+    def exponentiate(i: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        exps, peaks, sums = carry
+        tile = tile_of(layer, i)
+        # The last tile is shifted back to fit, and must not count its first words again.
+        fresh = jnp.minimum(i * width, vocab_size - width) + jnp.arange(width) >= i * width
+        logits = product("rh,vh->rv", states, tile.table) + jnp.where(fresh, tile.bias, _MASKED)
+        peak = logits.max(1)
+        exp = jnp.exp(logits - peak[:, None])
+        return exps.at[i].set(exp), peaks.at[i].set(peak), sums.at[i].set(exp.sum(1))
+
+    shape = most_tiles, len(states)
+    start = lax.empty((*shape, width), jnp.float32), jnp.full(shape, _MASKED), jnp.zeros(shape)
+    exps, peaks, sums = lax.fori_loop(0, tiles, exponentiate, start)
+    log_normalisers = jax.nn.logsumexp(peaks, 0, b=sums)
+
+    real = (targets >= 0).astype(jnp.float32)
+    counts = real.sum(1)
+    pull = jnp.einsum("rk,rkh->rh", real, layer.table[targets])
+    loss = jnp.sum(
+        counts * log_normalisers - (pull * states).sum(1) - (real * layer.bias[targets]).sum(1)
+    )
+
+    def differentiate(i: Array, carry: tuple[Array, OutputLayer]) -> tuple[Array, OutputLayer]:
+        d_states, d_layer = carry
+        # The softmax is `scale * exp`. Scaling the narrow operands spares a pass over the wide one.
+        exp, scale = exps[i], (counts * jnp.exp(peaks[i] - log_normalisers))[:, None]
+        d_states += scale * product("rv,vh->rh", exp, tile_of(layer, i).table)
+        share = OutputLayer(product("rv,rh->vh", exp, scale * states), scale[:, 0] @ exp)
+        return d_states, jax.tree.map(
+            lambda whole, old, new: lax.dynamic_update_slice_in_dim(whole, old + new, i * width, 0),
+            *(d_layer, tile_of(d_layer, i), share),
+        )
+
+    d_states, d_layer = lax.fori_loop(0, tiles, differentiate, (-pull, d_layer))
+    d_table = d_layer.table.at[targets].add(-real[..., None] * states[:, None])
+    return loss, d_states, OutputLayer(d_table, d_layer.bias.at[targets].add(-real))
+
+
+def _tiled_forward(
+    execution: Execution, layer: OutputLayer, states: Array, targets: Array, words: Array
+) -> tuple[Array, tuple[OutputLayer, Array]]:
+    used = (targets >= 0).any(1)
+    order, _ = _true_first(used)
+
+    def run_chunk(size: int, first: Array, i: Array, carry: PyTree) -> PyTree:
+        loss, d_layer, d_states = carry
+        rows = order.at[first + i * size + jnp.arange(size)].get(mode="fill", fill_value=len(order))
+        chunk = states.at[rows].get(mode="clip"), targets.at[rows].get(mode="fill", fill_value=-1)
+        share, d_chunk, d_layer = _score_chunk(execution, layer, words, *chunk, d_layer)
+        return loss + share, d_layer, d_states.at[rows].set(d_chunk, mode="drop")
+
+    carry = jnp.zeros(()), jax.tree.map(jnp.zeros_like, layer), jnp.zeros_like(states)
+    size, done = min(execution.softmax_rows, len(states)), jnp.asarray(0)
+    if size < len(states):  # Whole chunks first, then smaller ones, so that little is padding.
+        chunks = used.sum() // size
+        carry = lax.fori_loop(0, chunks, functools.partial(run_chunk, size, done), carry)
+        size, done = max(size // 4, 1), chunks * size
+    chunks = -((done - used.sum()) // size)
+    loss, d_layer, d_states = lax.fori_loop(
+        0, chunks, functools.partial(run_chunk, size, done), carry
+    )
+    return loss, (d_layer, d_states)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _tiled(
+    execution: Execution, layer: OutputLayer, states: Array, targets: Array, words: Array
+) -> Array:
+    return _tiled_forward(execution, layer, states, targets, words)[0]
+
+
+_tiled.defvjp(
+    _tiled_forward,
+    lambda execution, gradients, dy: (*jax.tree.map(lambda d: dy * d, gradients), None, None),
+)

@@ -1,0 +1,74 @@
+"""Spreading work over devices and hosts. This is the only file that calls `pmap`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from storyvae.errors import UserError
+from storyvae.types import PyTree
+
+AXIS = "devices"
+
+
+def data_parallel(
+    function: Callable[[PyTree, PyTree], PyTree], *, same_result: bool, donate: bool = False
+) -> Any:
+    """Compiles `function(shared, shard)` for every device.
+
+    `shared` has no device axis and `shard` has one, as `split` makes it. With `same_result` the
+    function reduces over `AXIS` itself, and its result has no device axis either.
+    """
+    return jax.pmap(
+        function,
+        AXIS,
+        in_axes=(None, 0),
+        out_axes=None if same_result else 0,
+        donate_argnums=(0,) if donate else (),
+    )
+
+
+def replicate(tree: PyTree) -> PyTree:
+    """Puts a copy on each of this host's devices, as `data_parallel` wants its `shared`."""
+    mesh = jax.sharding.Mesh(np.array(jax.local_devices()), (AXIS,))
+    return jax.device_put(tree, jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec()))
+
+
+def host_share(count: int) -> slice:
+    """This host's part of `count` items, which divide evenly over the devices."""
+    each = count // jax.process_count()
+    return slice(each * jax.process_index(), each * (jax.process_index() + 1))
+
+
+def split(tree: PyTree) -> PyTree:
+    """Deals the rows of this host's share to its devices."""
+    return jax.tree.map(lambda x: x.reshape(jax.local_device_count(), -1, *x.shape[1:]), tree)
+
+
+def join(shards: jax.Array) -> np.ndarray:
+    """The rows of every device of every host, in order."""
+    rows = np.asarray(shards).reshape(-1, *shards.shape[2:])
+    if jax.process_count() == 1:
+        return rows
+    return np.asarray(multihost_utils.process_allgather(rows, tiled=True))
+
+
+def is_first_host() -> bool:
+    return jax.process_index() == 0
+
+
+def on_first_host(action: Callable[[], int | None]) -> int:
+    """Runs `action` on one host while the others wait. All get its number, or all fail."""
+    if jax.process_count() == 1:
+        return action() or 0
+    outcome = np.array([False, 0], np.int32)
+    try:
+        if is_first_host():
+            outcome[:] = True, action() or 0
+    finally:
+        succeeded, number = multihost_utils.broadcast_one_to_all(outcome)
+    if not succeeded:
+        raise UserError("process 0 has stopped; its output says why.")
+    return int(number)

@@ -1,0 +1,34 @@
+"""Settings of the whole process. The commands apply them; importing the library changes nothing."""
+
+import ctypes
+import os
+import pathlib
+import platform
+
+# glibc's names for them in the environment, with their numbers for `mallopt`.
+ALLOCATOR_SETTINGS = {
+    "MALLOC_ARENA_MAX": (-8, 1),
+    "MALLOC_MMAP_MAX_": (-4, 0),
+    "MALLOC_TRIM_THRESHOLD_": (-1, 2**31 - 1),
+}
+
+
+def keep_freed_memory() -> None:
+    """Makes glibc reuse a step's scratch memory, which it would unmap and fault in again each step.
+
+    It must run before JAX starts its threads.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        for name, (option, value) in ALLOCATOR_SETTINGS.items():
+            if name not in os.environ:
+                ctypes.CDLL(None).mallopt(option, value)
+
+
+def cache_compiled_programs() -> None:
+    """Keeps compiled programs in the user's cache folder, unless JAX was told of another."""
+    import jax
+
+    if jax.config.values["jax_compilation_cache_dir"] is None:
+        home = os.environ.get("XDG_CACHE_HOME") or pathlib.Path.home() / ".cache"
+        jax.config.update("jax_compilation_cache_dir", os.path.join(home, "storyvae"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
