@@ -1,0 +1,1 @@
+"""Config files. An installed package holds them as `storyvae.configs`."""

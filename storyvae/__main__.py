@@ -1,0 +1,3 @@
+from storyvae.cli.main import main
+
+main()

@@ -1,0 +1,64 @@
+"""Flags that several commands share."""
+
+from absl import flags
+
+from storyvae.errors import UserError
+from storyvae.runtime import startup
+
+
+def require(values: flags.FlagValues, *names: str) -> None:
+    for name in names:
+        if not values[name].value:
+            raise UserError(f"--{name} is missing. {values[name].help}")
+
+
+def define_encoding(values: flags.FlagValues) -> None:
+    flags.DEFINE_string(
+        "encoding", "utf-8", "The text encoding of the input tables and lists.", values
+    )
+
+
+def define_hosts(values: flags.FlagValues) -> None:
+    flags.DEFINE_bool(
+        "distributed", False, "Join the other hosts of a Slurm job or TPU pod.", values
+    )
+    flags.DEFINE_string(
+        "coordinator", None, "HOST:PORT of process 0, to join hosts by hand.", values
+    )
+    flags.DEFINE_integer(
+        "num_processes", None, "With --coordinator: how many processes.", flag_values=values
+    )
+    flags.DEFINE_integer(
+        "process_id", None, "With --coordinator: this one, from 0.", flag_values=values
+    )
+
+
+def start_jax(values: flags.FlagValues) -> None:
+    """Turns on the compilation cache, and joins the other hosts if there are any."""
+    import jax
+
+    startup.cache_compiled_programs()
+    by_hand = values.coordinator, values.num_processes, values.process_id
+    if any(value is not None for value in by_hand):
+        if (
+            None in by_hand
+            or not 0 <= values.process_id < values.num_processes
+            or ":" not in values.coordinator
+        ):
+            raise UserError(
+                "give --coordinator=HOST:PORT, --num_processes=N and --process_id from 0 to "
+                "N-1 together."
+            )
+        jax.distributed.initialize(
+            *by_hand,
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=values.coordinator,
+        )
+    elif values.distributed:
+        try:
+            jax.distributed.initialize()
+        except ValueError:
+            raise UserError(
+                "--distributed found no Slurm job or TPU pod; give --coordinator, "
+                "--num_processes and --process_id."
+            ) from None

@@ -1,0 +1,58 @@
+"""From `--config` and its overrides to frozen specs."""
+
+import dataclasses
+import importlib.util
+import pathlib
+from collections.abc import Sequence
+
+from absl import flags
+from ml_collections import ConfigDict, config_flags
+
+from storyvae.errors import UserError
+from storyvae.spec import Execution, ModelSpec, TrainSpec
+
+
+def read_config(choice: str, overrides: Sequence[str] = ()) -> ConfigDict:
+    """Loads FILE.py:ARGUMENT, or [NAME:]PRESET,SCALE from the installed configs."""
+    source, _, argument = choice.partition(":")
+    if not argument and not source.endswith(".py"):
+        source, argument = "rocstories", source
+    path = pathlib.Path(source)
+    if path.suffix != ".py":
+        installed = source.isidentifier() and importlib.util.find_spec(f"storyvae.configs.{source}")
+        path = pathlib.Path(installed.origin or "") if installed else path
+    if not path.is_file():
+        raise UserError(
+            f"the config {source} does not exist; check the path, or name a preset, as in "
+            "--config=cvae_cache,small."
+        )
+
+    values = flags.FlagValues()
+    argv = ["train", f"--config={path}:{argument}" if argument else f"--config={path}", *overrides]
+    config_flags.DEFINE_config_file("config", flag_values=values, sys_argv=argv)
+    try:
+        _, *extra = values(argv)
+    except (flags.Error, KeyError, AttributeError) as error:
+        cause = error.__cause__ or error.__context__
+        if isinstance(cause, UserError):
+            raise cause from None
+        reason = str(error).strip("'\". ")
+        raise UserError(f"bad config or flag: {reason}. See `storyvae train --help`.") from None
+    if extra:
+        raise UserError(f"unexpected argument {extra[0]!r}; write --flag=value.")
+    return values.config
+
+
+def specs(config: ConfigDict, platform: str) -> tuple[ModelSpec, TrainSpec, Execution]:
+    try:
+        chosen = {
+            name: value for name, value in config.get("execution", {}).items() if value is not None
+        }
+        execution = dataclasses.replace(
+            Execution.for_platform(platform, config.precision), **chosen
+        )
+        return ModelSpec(**config.model), TrainSpec(**config.train), execution
+    except (TypeError, AttributeError) as error:
+        raise UserError(
+            f"the config has a wrong field ({error}); start from configs/rocstories.py."
+        ) from None

@@ -1,0 +1,26 @@
+"""usage: storyvae export --model=WORKDIR --out=DIR
+
+Copies the weights with the best validation loss, the vocabulary and the model's description to a
+new folder, which can be moved anywhere and given to `generate --model`.
+"""
+
+from absl import flags
+
+from storyvae.cli import common
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    flags.DEFINE_string("model", None, "Name the workdir to export.", values)
+    flags.DEFINE_string("out", None, "Name a new folder for the export.", values)
+    flags.DEFINE_bool(
+        "float16", False, "Halve the size by rounding. Some stories will change.", values
+    )
+
+
+def run(values: flags.FlagValues) -> None:
+    common.require(values, "model", "out")
+    from storyvae.models.folder import export_model, read_model
+
+    model = read_model(values.model)
+    export_model(model, values.out, values.float16)
+    print(f"Exported step {model.training['step']} to {values.out}.")

@@ -1,0 +1,121 @@
+"""usage: storyvae generate [--model=DIR] (--title=TEXT | --titles=FILE) [--out=FILE.jsonl]
+
+Writes stories, in the order of the titles. With --out they go to a JSON Lines file, and a job that
+was killed resumes when run again. Without it they are printed. A story depends on --seed and its
+title's position, not on --batch_size.
+"""
+
+import contextlib
+import dataclasses
+import hashlib
+import logging
+from collections.abc import Iterable
+
+from absl import flags
+
+from storyvae.cli import common
+from storyvae.errors import UserError
+from storyvae.spec import PRECISIONS, Decoding, Execution, Request
+
+_LOG = logging.getLogger(__name__)
+_DECODING_HELP = {
+    "temperature": "0 takes the likeliest word; above 0 samples.",
+    "top_k": "Sample among this many likeliest words. 0: all.",
+    "top_p": "Sample among the likeliest words that hold this much probability.",
+    "latent_temperature": "Scales the spread of z. 0 takes the prior's mean.",
+    "block_ngrams": "Never repeat a run of this many tokens in a story. 0: off.",
+    "min_tokens": "The fewest tokens in a sentence.",
+    "max_tokens": "The most tokens in a sentence.",
+}
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    flags.DEFINE_string(
+        "model", None, "A workdir or an export. Default: the shipped model.", values
+    )
+    flags.DEFINE_string("title", None, "One title.", values)
+    flags.DEFINE_string(
+        "titles",
+        None,
+        "A .csv or .tsv table with a storytitle column, or a text file with one title a line.",
+        values,
+    )
+    flags.DEFINE_string("out", None, "The JSON Lines file to write.", values)
+    flags.DEFINE_bool("overwrite", False, "Replace --out if it exists.", values)
+    flags.DEFINE_integer("seed", Request.seed, "The seed of z and of sampling.", flag_values=values)
+    flags.DEFINE_integer("samples", Request.samples, "Stories for each title.", flag_values=values)
+    flags.DEFINE_integer(
+        "batch_size",
+        Request.batch_size,
+        "Stories written at once, over all devices.",
+        flag_values=values,
+    )
+    flags.DEFINE_enum("precision", PRECISIONS[0], PRECISIONS, "Of the matrix products.", values)
+    for name, default in dataclasses.asdict(Decoding()).items():
+        parser = flags.FloatParser() if isinstance(default, float) else flags.IntegerParser()
+        flags.DEFINE(parser, name, default, _DECODING_HELP[name], values)
+    common.define_encoding(values)
+    common.define_hosts(values)
+
+
+def run(values: flags.FlagValues) -> None:
+    if (values.title is None) == (values.titles is None):
+        raise UserError('give either --title="Lake fun" or --titles=FILE.')
+    decoding = Decoding(**{name: getattr(values, name) for name in _DECODING_HELP})
+    request = Request(decoding, values.seed, values.samples, values.batch_size)
+
+    import jax
+    from tqdm import tqdm
+
+    from storyvae.api import SHIPPED_MODEL
+    from storyvae.data.readers import Row, read_titles
+    from storyvae.models.folder import read_model
+    from storyvae.runtime import checkpoints, devices
+    from storyvae.sampling.narrator import Narrator, rows_of, unknown_words_notice
+    from storyvae.sampling.output import ResumableOutput
+
+    def rows() -> Iterable[Row]:  # Read anew for each pass, so memory does not grow with the file.
+        return (
+            rows_of([values.title])
+            if values.titles is None
+            else read_titles(values.titles, values.encoding)
+        )
+
+    output = None if values.out is None else ResumableOutput(values.out, values.overwrite)
+    common.start_jax(values)
+    model = read_model(SHIPPED_MODEL if values.model is None else values.model)
+    narrator = Narrator(
+        model.description,
+        model.params,
+        Execution.for_platform(jax.default_backend(), values.precision),
+    )
+    count, notice = unknown_words_notice(narrator, rows())
+    speaks, total = devices.is_first_host(), count * request.samples
+    if notice and speaks:
+        _LOG.warning(notice)
+
+    if output is None:
+        for batch in narrator.batches(rows(), count, request):
+            for story in batch if speaks else ():
+                print(story if total == 1 else f"{story.title}\n{story}\n", flush=True)
+        return
+
+    job = hashlib.sha256(repr((decoding, request.seed, request.samples, values.precision)).encode())
+    job.update(str(checkpoints.checksum(model.params)).encode())
+    for row in rows():
+        job.update(repr((row.id, row.title)).encode())
+    with contextlib.ExitStack() as stack:
+        done = devices.on_first_host(lambda: output.open(job.hexdigest(), stack))
+        bar = stack.enter_context(
+            tqdm(initial=done, total=total, unit=" stories", leave=False, disable=None)
+        )
+        for batch in narrator.batches(rows(), count, request, skip=done):
+            if speaks:
+                output.append(batch)
+                bar.update(len(batch))
+        devices.on_first_host(output.finish)
+    if speaks:
+        print(
+            f"Wrote {total:,} stories to {values.out}"
+            + (f", resuming after {done:,}." if done else ".")
+        )

@@ -1,0 +1,83 @@
+"""Finds the command, parses its flags, and turns bad input into one line."""
+
+import importlib
+import logging
+import os
+import sys
+from typing import NoReturn
+
+from absl import flags
+
+import storyvae
+from storyvae.errors import UserError
+from storyvae.runtime import startup
+
+COMMANDS = {
+    "prepare": "Tokenise tables of stories into a folder that `train` reads.",
+    "train": "Train a model, or resume its training.",
+    "generate": "Write stories for titles.",
+    "evaluate": "Score written stories against references.",
+    "export": "Copy a workdir's best weights to a small folder of their own.",
+}
+_HELP = {"-h", "--help", "-help", "--helpfull", "--helpshort", "help"}
+
+
+def run(argv: list[str]) -> int:
+    """Runs one command line, without the program's name, and returns its exit status."""
+    try:
+        return _dispatch(argv)
+    except UserError as error:
+        message = str(error)
+    except flags.Error as error:
+        message = f"{str(error).rstrip('.')}; see `storyvae {argv[0]} --help`."
+    except BrokenPipeError:  # The reader, such as `head`, has had enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except OSError as error:
+        where = f"{error.filename}: " if error.filename else ""
+        message = (
+            f"{where}{error.strerror or error}; check the path, its permissions and the free space."
+        )
+    except KeyboardInterrupt:
+        return 130
+    print("error:", " ".join(message.split()), file=sys.stderr)
+    return 1
+
+
+def _dispatch(argv: list[str]) -> int:
+    if argv == ["--version"]:
+        print("storyvae", storyvae.__version__)
+        return 0
+    if not argv or argv[0] in _HELP:
+        print("Give it a title, and it writes a story.\n\nusage: storyvae COMMAND [--help]\n")
+        print("\n".join(f"  {name:<10}{summary}" for name, summary in COMMANDS.items()))
+        return 0
+    if argv[0] not in COMMANDS:
+        raise UserError(f"{argv[0]!r} is not a command; choose from {', '.join(COMMANDS)}.")
+
+    command, values = importlib.import_module(f"storyvae.cli.{argv[0]}"), flags.FlagValues()
+    command.define_flags(values)
+    if (_HELP - {"help"}) & set(argv):
+        print(
+            f"{command.__doc__}\nflags:\n{values.get_help(include_special_flags=False).partition(':')[2][1:]}"
+        )
+        return 0
+    argv = values.read_flags_from_files(argv)
+    _, *extra = values(argv, known_only=hasattr(command, "TAKES_OVERRIDES"))
+    if hasattr(command, "TAKES_OVERRIDES"):
+        return command.run(values, extra) or 0
+    if extra:
+        raise UserError(
+            f"unexpected argument {extra[0]!r}; write --flag=value, and quote a value with spaces."
+        )
+    return command.run(values) or 0
+
+
+def main() -> NoReturn:
+    startup.keep_freed_memory()
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("warning: %(message)s"))
+    logging.getLogger("storyvae").addHandler(handler)
+    logging.getLogger("storyvae").propagate = False
+    logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax and TFDS log what we report.
+    sys.exit(run(sys.argv[1:]))

@@ -1,0 +1,1 @@
+"""Writing stories with a trained model."""

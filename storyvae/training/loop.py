@@ -1,0 +1,221 @@
+"""The training loop: resume, step, validate, save, and stop cleanly when asked."""
+
+import contextlib
+import dataclasses
+import logging
+import signal
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from etils import epath
+
+from storyvae.data.corpus import Corpus
+from storyvae.errors import UserError
+from storyvae.models.folder import Description
+from storyvae.models.loss import LossSums
+from storyvae.models.writer import Writer
+from storyvae.runtime import devices
+from storyvae.runtime.checkpoints import Checkpoints
+from storyvae.spec import Execution, ModelSpec, TrainSpec
+from storyvae.training import workdir
+from storyvae.training.feed import Feed
+from storyvae.training.logs import RunLog
+from storyvae.training.step import TrainState, initial_state, make_train_step, make_validation_step
+from storyvae.types import Params, PyTree
+
+_LOG = logging.getLogger(__name__)
+COLLAPSED_KL = 0.5  # Nats a sentence.
+
+
+class Trainer:
+    """One run in one workdir. Each update depends on the specs, the data and the step alone."""
+
+    def __init__(
+        self, model: ModelSpec, spec: TrainSpec, execution: Execution, corpus: Corpus, folder: str
+    ) -> None:
+        vocabulary = corpus.vocabulary.first(model.vocab_size)
+        model = dataclasses.replace(model, vocab_size=len(vocabulary))
+        self.description = Description(model, vocabulary, corpus.train.shape[0] - 1)
+        self._spec, self._execution, self._corpus = spec, execution, corpus
+        self._folder = epath.Path(folder)
+        self._checkpoints = Checkpoints(self._folder)
+        self._train, self._valid = (
+            Feed(s, spec, len(vocabulary)) for s in (corpus.train, corpus.valid)
+        )
+        writer = Writer(model, execution)
+        self._train_step = make_train_step(writer, spec)
+        self._validation_step = make_validation_step(writer)
+        self._log: RunLog | None = None
+        self._signal = 0
+
+    def run(self, show: Callable[[Params], None] | None = None) -> int:
+        """Trains to the last step, or until a signal. Returns that signal's number, or 0.
+
+        `show` gets the weights after each validation.
+        """
+        with contextlib.ExitStack() as stack:
+            run = self.description, self._spec, self._execution.precision, self._corpus.fingerprint
+            devices.on_first_host(lambda: workdir.claim(self._folder, *run, stack))
+            stack.enter_context(self._catching_signals())
+            state = self._resume()
+            step = int(state.step)
+            if devices.is_first_host():
+                self._log = RunLog(self._folder, step, self._spec.steps)
+                stack.callback(self._log.close)
+
+            while step < self._spec.steps:
+                state, step, metrics, stopping = self._advance(state, step)
+                scores = (
+                    self._validate(state.params)
+                    if self._due(step, self._spec.validate_every)
+                    else {}
+                )
+                if scores or self._is_logged(step):
+                    self._write(step, metrics | scores)
+                notes = {"stories_seen": step * self._spec.batch_size, **scores}
+                self._checkpoints.save(step, _trees(state), notes)
+                if stopping and step < self._spec.steps:
+                    _say(f"Saved step {step} and stopped. Run the same command to go on.")
+                    return self._signal or signal.SIGTERM
+                if scores:
+                    self._warn_of_collapse(step, scores["valid_kl"], metrics["kl_weight"])
+                if scores and show:
+                    show(state.params)
+            _say(
+                f"Trained to step {step}. The best checkpoint is step "
+                f"{self._checkpoints.best_first()[0]}."
+            )
+            return 0
+
+    def _resume(self) -> TrainState:
+        def fresh() -> TrainState:
+            return initial_state(self.description.spec, self._spec.seed)
+
+        shapes = jax.eval_shape(fresh)
+        step, trees = self._checkpoints.restore_first(
+            self._checkpoints.latest_first(), _trees(shapes)
+        ) or (0, None)
+        if devices.on_first_host(lambda: step) != step:
+            raise UserError(
+                f"the hosts see different checkpoints in {self._folder}; use a shared --workdir."
+            )
+        devices.on_first_host(lambda: self._checkpoints.set_aside_after(step))
+        size = sum(leaf.size for leaf in jax.tree.leaves(shapes.params))
+        _say(
+            f"{f'Resuming from step {step}' if trees else 'Starting'}: {size:,} weights, "
+            f"{self._corpus.train.size:,} stories, {jax.device_count()} x {jax.default_backend()}, "
+            f"{self._execution.precision}."
+        )
+        if trees is None:
+            return devices.replicate(fresh())
+        rest = trees["optimizer"]
+        adam = type(shapes.adam)(**rest["adam"])
+        return devices.replicate(TrainState(rest["step"], rest["bad_steps"], trees["params"], adam))
+
+    def _advance(
+        self, state: TrainState, step: int
+    ) -> tuple[TrainState, int, dict[str, float], bool]:
+        """Steps until a checkpoint is due or a host asks to stop. Logs every step but the last.
+
+        Results are read one dispatch late, so the next batch is built and sent while devices work.
+        """
+        spec, width = self._spec, self._execution.steps_per_dispatch
+        end = min(
+            spec.steps, *((step // n + 1) * n for n in (spec.checkpoint_every, spec.validate_every))
+        )
+        clock, clock_step = time.perf_counter(), step
+        pending, stopping = None, False
+        while True:
+            sent = None
+            if step < end and not stopping:
+                count = min(width, end - step)
+                batch = self._train.training(step, count, width, stop=bool(self._signal))
+                state, *results = self._train_step(state, batch)
+                sent, step = (step, count, results), step + count
+            if pending:
+                first, count, results = pending
+                columns, stop = jax.device_get(results)
+                speed = (first + count - clock_step) / (time.perf_counter() - clock)
+                for k, done in enumerate(range(first + 1, first + count + 1)):
+                    metrics = self._metrics(
+                        done, {name: x[k] for name, x in columns.items()}, speed
+                    )
+                    if self._is_logged(done) and done < step:
+                        self._write(done, metrics)
+                        clock, clock_step = time.perf_counter(), first + count
+                stopping |= bool(stop) or (bool(self._signal) and jax.process_count() == 1)
+                if not sent:
+                    return state, step, metrics, stopping
+            pending = sent
+
+    def _metrics(self, step: int, values: dict[str, np.ndarray], speed: float) -> dict[str, float]:
+        if values["bad_steps"] > self._spec.max_bad_steps:
+            raise UserError(
+                f"{values['bad_steps']} steps up to step {step} had a non-finite loss or "
+                "gradient, and "
+                "were skipped. Lower train.learning_rate, use precision float32, or raise "
+                "train.max_bad_steps."
+            )
+        return {name: value.item() for name, value in values.items()} | {
+            "epoch": step * self._spec.batch_size / self._corpus.train.size,
+            "steps_per_second": speed,
+            "stories_per_second": speed * self._spec.batch_size,
+        }
+
+    def _validate(self, params: Params) -> dict[str, float]:
+        batches = [self._validation_step(params, batch) for batch in self._valid.in_order()]
+        sums = LossSums(*np.array(jax.device_get(batches), np.float64).sum(0).tolist())
+        bound = sums.total(kl_weight=1, bag_weight=0)
+        with np.errstate(over="ignore"):
+            scores: dict[str, Any] = {
+                "valid_loss": bound / sums.sentences,
+                "valid_reconstruction": sums.reconstruction / sums.sentences,
+                "valid_kl": sums.kl / sums.sentences,
+                "valid_perplexity": np.exp(bound / sums.tokens),
+            }
+        return {name: float(value) for name, value in scores.items()}
+
+    def _warn_of_collapse(self, step: int, kl: float, kl_weight: float) -> None:
+        annealed = kl_weight == 1 or step == self._spec.steps
+        if self.description.spec.latent_size and annealed and kl < COLLAPSED_KL:
+            _LOG.warning(
+                "the latent has collapsed: KL is %.2f nats a sentence at step %d, so z "
+                "barely changes "
+                "the story. Raise train.bag_weight or train.kl_anneal_fraction.", kl, step,
+            )  # fmt: skip
+
+    def _due(self, step: int, every: int) -> bool:
+        return step % every == 0 or step == self._spec.steps
+
+    def _is_logged(self, step: int) -> bool:
+        return step == 1 or self._due(step, self._spec.log_every)
+
+    def _write(self, step: int, metrics: dict[str, float]) -> None:
+        if self._log:
+            self._log.write(step, metrics)
+
+    @contextlib.contextmanager
+    def _catching_signals(self) -> Iterator[None]:
+        def note(number: int, frame: object) -> None:
+            self._signal = number
+
+        before = {number: signal.signal(number, note) for number in (signal.SIGTERM, signal.SIGINT)}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler or signal.SIG_DFL)
+
+
+def _trees(state: TrainState) -> dict[str, PyTree]:
+    """The state as a checkpoint holds it: the weights apart, so that they load alone."""
+    rest = {"step": state.step, "bad_steps": state.bad_steps, "adam": state.adam._asdict()}
+    return {"params": state.params, "optimizer": rest}
+
+
+def _say(line: str) -> None:
+    if devices.is_first_host():
+        print(line, flush=True)

@@ -1,0 +1,66 @@
+"""Claiming a workdir: one job at a time, and only for the model and data it already holds."""
+
+import contextlib
+import dataclasses
+import logging
+
+from etils import epath
+
+from storyvae import files
+from storyvae.errors import UserError
+from storyvae.models.folder import Description
+from storyvae.spec import TrainSpec
+
+_LOG = logging.getLogger(__name__)
+# What a job killed before its first record leaves.
+_FIRST_FILES = {"lock", "run.json.tmp"}
+
+
+def claim(
+    folder: epath.Path,
+    description: Description,
+    train: TrainSpec,
+    precision: str,
+    fingerprint: str,
+    stack: contextlib.ExitStack,
+) -> None:
+    """Locks the folder until `stack` closes, and records the run. A refusal changes nothing."""
+    started = (folder / "run.json").exists()
+    if not started and folder.exists() and {path.name for path in folder.iterdir()} - _FIRST_FILES:
+        raise UserError(f"{folder} is not a workdir and is not empty; name a new --workdir.")
+    folder.mkdir(parents=True, exist_ok=True)
+    if files.is_local(folder):
+        refusal = f"another job is training in {folder}; stop it, or name another --workdir."
+        files.hold_lock(folder / "lock", refusal, stack)
+
+    settings = dataclasses.asdict(train) | {"precision": precision}
+    described = (folder / "model.json").exists()
+    if described:
+        run = files.read_record(folder / "run.json", "run")
+        if difference := _difference(Description.read(folder), description):
+            raise UserError(
+                f"{folder} holds {difference}; use its own config and data, or a new --workdir."
+            )
+        if run["data"] != fingerprint:
+            raise UserError(
+                f"{folder} was trained on other data ({run['data']}); use that, or a new --workdir."
+            )
+        if changes := _changes(run["train"], settings):
+            _LOG.warning("settings differ from this run's earlier ones: %s.", ", ".join(changes))
+    files.write_record(folder / "run.json", "run", data=fingerprint, train=settings)
+    if not described:
+        description.write(folder)
+
+
+def _changes(old: dict[str, object], new: dict[str, object]) -> list[str]:
+    return [
+        f"{name} was {old[name]} and is now {new[name]}" for name in old if old[name] != new[name]
+    ]
+
+
+def _difference(held: Description, wanted: Description) -> str | None:
+    if held.vocabulary.words != wanted.vocabulary.words:
+        return "a model with a different vocabulary"
+    if changes := _changes(dataclasses.asdict(held.spec), dataclasses.asdict(wanted.spec)):
+        return f"a different model (model.{changes[0]})"
+    return None
