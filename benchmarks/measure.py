@@ -1,0 +1,115 @@
+"""Times storyvae once, in a process of its own, and prints one JSON line. `speed` calls it."""
+
+import dataclasses
+import json
+import resource
+import statistics
+import time
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl import app, flags
+
+from storyvae.cli.config import read_config, specs
+from storyvae.data.corpus import Corpus
+from storyvae.models.folder import Description
+from storyvae.models.writer import Writer
+from storyvae.nn.linear import contract
+from storyvae.runtime import devices, startup
+from storyvae.sampling.narrator import Narrator, rows_of
+from storyvae.spec import Decoding, ModelSpec, Request
+from storyvae.text.display import readable
+from storyvae.training.feed import Feed
+from storyvae.training.step import initial_state, make_train_step
+
+_DATA = flags.DEFINE_string("data", None, "A prepared folder.", required=True)
+_STEPS = flags.DEFINE_integer("steps", 3, "Timed repeats, after one that compiles.")
+_DECODE = flags.DEFINE_bool("decode", True, "Time decoding too.")
+BATCH, WORDS = 80, 12  # As the baseline has them.
+
+
+def timed(work: Callable[[int], object]) -> tuple[float, float]:
+    """The median seconds of `work`, and how many more its first call took."""
+    seconds = []
+    for i in range(_STEPS.value + 1):
+        start = time.perf_counter()
+        jax.block_until_ready(work(i))
+        seconds.append(time.perf_counter() - start)
+    median = statistics.median(seconds[1:])
+    return median, seconds[0] - median
+
+
+def matrix_rate(precision: str) -> float:
+    """The FLOP/s of one large product, times the count of devices."""
+    size = 2048 if jax.default_backend() == "cpu" else 8192
+    matrix = jnp.ones((size, size), precision)
+    product = jax.jit(lambda x: contract("ij,jk->ik", x, x, precision))
+    return jax.device_count() * 2 * size**3 / timed(lambda _: product(matrix))[0]
+
+
+def training_flops(m: ModelSpec, lines: np.ndarray) -> float:
+    """The products that an exact step needs for real tokens, forward and backward, per story."""
+    lengths, hidden = (lines > 0).sum(2), m.hidden_size
+    cached = np.minimum(np.cumsum(lengths[:, 1:-2] - 1, 1), m.cache_size).sum()
+    gru, sentences = 3 * hidden * (m.embed_size + hidden), lengths[:, 1:].size
+    products = (
+        2 * gru * (lengths.sum() + cached)
+        + 2 * hidden * m.attention_size * (lengths[:, :-1].sum() + cached)
+        + (gru + 6 * hidden**2 + hidden * (m.attention_size + m.vocab_size)) * lengths[:, 1:].sum()
+        + (10 * hidden**2 + hidden * m.attention_size) * lengths[:, 3:].sum()
+        + m.bag_size * m.vocab_size * sentences
+    )
+    return 6 * float(products) / len(lines)
+
+
+def main(argv: list[str]) -> None:
+    startup.keep_freed_memory()
+    config = read_config("cvae_cache,paper", [f"--config.train.batch_size={BATCH}", *argv[1:]])
+    model, train, execution = specs(config, jax.default_backend())
+    corpus = Corpus.open(_DATA.value)
+    feed, width = Feed(corpus.train, train, model.vocab_size), execution.steps_per_dispatch
+    step = make_train_step(Writer(model, execution), train)
+    state = devices.replicate(initial_state(model, 0))
+    # As in training, the next batch is built while an accelerator works on this one.
+    dispatches = 1 if jax.default_backend() == "cpu" else 20
+
+    def train_some(i: int) -> object:
+        nonlocal state
+        for j in range(i * dispatches, (i + 1) * dispatches):
+            state, metrics, _ = step(state, feed.training(j * width, width, width))
+        return metrics
+
+    seconds, compile_seconds = timed(train_some)
+    speed = train.batch_size * width * dispatches / seconds
+    result = {"train_stories_per_s": speed, "train_compile_s": compile_seconds}
+    result["peak_rss_mb"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
+    if memory := jax.local_devices()[0].memory_stats():
+        result["peak_device_mb"] = memory["peak_bytes_in_use"] / 2**20
+    lines = corpus.train.padded(np.arange(1000), corpus.train.shape, model.vocab_size)
+    rate = matrix_rate(execution.precision)
+    result["matrix_gflop_per_s"] = rate / 1e9
+    if not train.negatives:
+        result["train_percent_of_matrix_rate"] = 100 * speed * training_flops(model, lines) / rate
+
+    if _DECODE.value:
+        known = corpus.vocabulary.first(model.vocab_size)
+        filler = (f"w{i}" for i in range(model.vocab_size - len(known)))
+        vocabulary = type(known)([*known.words, *filler])
+        narrator = Narrator(Description(model, vocabulary, 5), state.params, execution)
+        rows = rows_of([readable(vocabulary.decode(line)) for line in lines[:BATCH, 0]])
+        request = Request(Decoding(min_tokens=WORDS, max_tokens=WORDS), batch_size=BATCH)
+
+        def decode(count: int) -> tuple[float, float]:
+            seeded = (dataclasses.replace(request, seed=i) for i in range(_STEPS.value + 1))
+            return timed(lambda _: list(narrator.batches(rows[:count], count, next(seeded))))
+
+        seconds, result["decode_compile_s"] = decode(BATCH)
+        result["decode_stories_per_s"] = BATCH / seconds
+        result["one_story_ms"] = 1000 * decode(1)[0]
+    print(json.dumps(result))
+
+
+if __name__ == "__main__":
+    app.run(main, flags_parser=lambda argv: flags.FLAGS(argv, known_only=True))

@@ -1,0 +1,56 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+# Compiling is most of the suite's time, and the programs are tiny. Child processes inherit this.
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compilation_cache(tmp_path_factory):
+    """Keeps compiled programs out of the user's own cache."""
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    """The bundled corpus, prepared: 40 training stories."""
+    from storyvae.data.prepare import prepare
+    from tests.helpers import DEMO
+
+    folder = tmp_path_factory.mktemp("prepared") / "data"
+    prepare({"train": [str(DEMO)]}, str(folder))
+    return folder
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command in this process, and returns what it printed."""
+    from storyvae.cli.main import run
+
+    def succeeds(*argv):
+        status = run([str(word) for word in argv])
+        out, err = capsys.readouterr()
+        assert status == 0, err
+        return out
+
+    return succeeds
+
+
+@pytest.fixture
+def refused(capsys):
+    """Runs a command that must fail with one line, and returns that line."""
+    from storyvae.cli.main import run
+
+    def fails(*argv):
+        status = run([str(word) for word in argv])
+        (line,) = capsys.readouterr().err.splitlines()
+        assert status == 1
+        assert line.startswith("error: ")
+        return line
+
+    return fails

@@ -1,0 +1,114 @@
+"""Small models, stories and child processes."""
+
+import dataclasses
+import json
+import os
+import pathlib
+import subprocess
+import sys
+import time
+
+import jax
+import numpy as np
+
+from storyvae.models.writer import init_params
+from storyvae.spec import Execution, ModelSpec
+
+ROOT = pathlib.Path(__file__).parent.parent
+DEMO = ROOT / "storyvae" / "data" / "demo.csv"
+RELEASED = ROOT / "tests" / "released"
+
+# No two sizes are equal, so that a swapped axis cannot pass.
+SPEC = ModelSpec(
+    vocab_size=23,
+    embed_size=5,
+    hidden_size=6,
+    attention_size=4,
+    latent_size=3,
+    prior_size=8,
+    bag_size=9,
+    cache_size=7,
+)
+TIED = dataclasses.replace(SPEC, embed_size=6, bag_size=6, tie_embeddings=True, title_in_cache=True)
+BARE = dataclasses.replace(SPEC, latent_size=0, cache_size=0)
+PLAIN = Execution()
+# Nothing divides evenly: groups, chunks and tiles all end ragged.
+FAST = Execution(block_rows=4, softmax_rows=16, softmax_words=7)
+
+
+def random_params(spec, scale=0.5):
+    """Weights large enough that every part matters, and biases that are not zero."""
+    rng = np.random.default_rng(0)
+    shapes = jax.eval_shape(lambda: init_params(spec, jax.random.key(0)))
+    return jax.tree.map(lambda x: rng.normal(0, scale, x.shape).astype(np.float32), shapes)
+
+
+def in_float64(params):
+    return jax.tree.map(lambda x: np.asarray(x, np.float64), params)
+
+
+def random_stories(seed, line_counts, longest=6):
+    rng = np.random.default_rng(seed)
+    return [
+        [[*rng.integers(4, SPEC.vocab_size, rng.integers(1, longest + 1)), 3] for _ in range(count)]
+        for count in line_counts
+    ]
+
+
+def pad(stories, lines=6, tokens=7):
+    array = np.zeros((len(stories), lines, tokens), np.int32)
+    for i, story in enumerate(stories):
+        for j, line in enumerate(story):
+            array[i, j, : len(line)] = line
+    return array
+
+
+def assert_trees_close(a, b, **tolerance):
+    jax.tree.map(lambda x, y: np.testing.assert_allclose(x, y, **tolerance), a, b)
+
+
+def read_jsonl(path):
+    return [json.loads(line) for line in pathlib.Path(path).read_text().splitlines()]
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def losses(workdir):
+    """The log of a run, without what depends on the clock."""
+    rows = read_jsonl(workdir / "metrics.jsonl")
+    return [{name: x for name, x in row.items() if "per_second" not in name} for row in rows]
+
+
+def last_checksums(workdir):
+    record = max((workdir / "checkpoints").glob("*.json"), key=lambda path: int(path.stem))
+    return record.stem, json.loads(record.read_text())["checksums"]
+
+
+def start(*argv, devices=1, prefix=()):
+    """A real `python -m storyvae`."""
+    return subprocess.Popen(
+        [*prefix, sys.executable, "-m", "storyvae", *map(str, argv)],
+        env=os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+def finish(process, status=0):
+    try:
+        out, err = process.communicate(timeout=600)
+    finally:
+        process.kill()
+    assert process.returncode == status, out + err
+    return out, err
+
+
+def wait_for(condition, process):
+    deadline = time.monotonic() + 600
+    while not condition():
+        assert process.poll() is None, process.communicate()
+        assert time.monotonic() < deadline
+        time.sleep(0.001)

@@ -1,0 +1,87 @@
+"""The paper's equations in float64 NumPy, one story, sentence and word at a time.
+
+It shares no code with the package, and knows nothing of padding or batches.
+"""
+
+import numpy as np
+
+BOS, EOS = 2, 3
+
+
+def sigmoid(x):
+    return 1 / (1 + np.exp(-x))
+
+
+def log_softmax(x):
+    return x - np.logaddexp.reduce(x)
+
+
+def linear(p, *inputs):
+    return np.concatenate(inputs) @ p["kernel"] + p["bias"]
+
+
+def gru(p, h, x):
+    w_r, w_u, w_n = np.split(p["input"], 3, 1)
+    u_r, u_u, u_n = np.split(p["state"], 3, 1)
+    b_r, b_u, b_n = np.split(p["bias"], 3)
+    r, u = sigmoid(x @ w_r + h @ u_r + b_r), sigmoid(x @ w_u + h @ u_u + b_u)
+    return u * h + (1 - u) * np.tanh(x @ w_n + b_n + r * (h @ u_n + p["candidate_bias"]))
+
+
+def bi_gru(p, vectors):
+    def run(weights, xs):
+        states = [np.zeros(len(weights["state"]))]
+        for x in xs:
+            states.append(gru(weights, states[-1], x))
+        return np.array(states[1:])
+
+    forward, backward = run(p["forward"], vectors), run(p["backward"], vectors[::-1])
+    return np.hstack([forward, backward[::-1]]), np.concatenate([forward[-1], backward[-1]])
+
+
+def attend(p, s, states):  # Eq. 6.
+    scores = np.array(
+        [p["score"] @ np.tanh(h @ p["key"] + p["bias"] + s @ p["query"]) for h in states]
+    )
+    return np.exp(log_softmax(scores)) @ states
+
+
+def score_story(p, spec, story, noise, from_prior=False):
+    """Returns (reconstruction, KL, bag of words) and the logits of each token of each sentence."""
+    table = p["embedding"]
+    reconstruction = kl = bag = 0.0
+    all_logits = []
+    for i in range(1, len(story)):
+        previous, c = bi_gru(p["encoder"], table[story[i - 1]])
+        z = np.zeros(0)
+        if spec.latent_size:
+            x = bi_gru(p["encoder"], table[story[i]])[1]
+            mu, log_var = np.split(linear(p["recognition"]["out"], x, c), 2)  # Eq. 3.
+            hidden = np.tanh(linear(p["prior"]["hidden"], c))
+            mu_p, log_var_p = np.split(linear(p["prior"]["out"], hidden), 2)  # Eq. 4.
+            sd, sd_p = np.exp(log_var / 2), np.exp(log_var_p / 2)
+            kl += np.sum(np.log(sd_p / sd) + (sd**2 + (mu - mu_p) ** 2) / (2 * sd_p**2) - 0.5)
+            z = mu_p + sd_p * noise[i - 1] if from_prior else mu + sd * noise[i - 1]
+            hidden = np.tanh(linear(p["bag_hidden"], z, c))
+            bag -= log_softmax(p.get("bag_table", table) @ hidden + p["bag_bias"])[
+                story[i][:-1]
+            ].sum()
+
+        earlier = story[0 if spec.title_in_cache else 1 : i - 1]
+        cache = [word for line in earlier for word in line if word != EOS]
+        cache = cache[-spec.cache_size :] if spec.cache_size else []
+        cached = bi_gru(p["cache_encoder"], table[cache])[0] if cache else None
+
+        s = linear(p["start"], z, c)  # Eq. 5.
+        all_logits.append([])
+        for word, target in zip([BOS, *story[i][:-1]], story[i], strict=True):
+            read = attend(p["attention"], s, previous)
+            if cache:
+                from_cache = attend(p["cache_attention"], s, cached)
+                u, v, w = np.split(p["gate"], [len(s), 3 * len(s)])
+                gate = sigmoid(s @ u + read @ v + from_cache @ w)  # Eq. 7.
+                read = (1 - gate) * from_cache + gate * read  # Eq. 8.
+            s = gru(p["decoder"], s, np.concatenate([table[word], read]))
+            all_logits[-1].append(p.get("output_table", table) @ s + p["output_bias"])
+            reconstruction -= log_softmax(all_logits[-1][-1])[target]
+    return np.array([reconstruction, kl, bag]), all_logits

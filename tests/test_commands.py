@@ -1,0 +1,210 @@
+"""One tiny run, from training to scores, and the ways in which it can be misused."""
+
+import json
+import shutil
+import struct
+
+import numpy as np
+import pytest
+from tensorboardX.proto.event_pb2 import Event
+
+import storyvae
+from storyvae.cli.config import read_config, specs
+from storyvae.cli.main import COMMANDS, run
+from storyvae.data.readers import read_stories
+from storyvae.models.folder import read_model
+from tests.helpers import DEMO, ROOT, read_jsonl, snapshot
+
+CONFIG = f"--config={ROOT / 'configs' / 'rocstories.py'}:cvae_cache,tiny"
+
+
+@pytest.fixture(scope="module")
+def workdir(data, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run") / "model"
+    assert (
+        run(
+            [
+                "train",
+                CONFIG,
+                f"--data={data}",
+                f"--workdir={folder}",
+                "--config.train.checkpoint_every=50",
+            ]
+        )
+        == 0
+    )
+    return folder
+
+
+@pytest.fixture(scope="module")
+def export(workdir):
+    assert run(["export", f"--model={workdir}", f"--out={workdir.parent / 'export'}"]) == 0
+    return (workdir.parent / "export").rename(workdir.parent / "moved")
+
+
+def test_training_learns_and_logs(workdir):
+    rows = read_jsonl(workdir / "metrics.jsonl")
+    assert [row["step"] for row in rows] == [1, *range(20, 301, 20)]
+    assert rows[-1]["reconstruction"] < rows[0]["reconstruction"] / 3
+    assert (rows[0]["kl_weight"], rows[-1]["kl_weight"], rows[-1]["epoch"]) == (0, 1, 60)
+    assert all(row["stories_per_second"] > 0 for row in rows)
+
+    raw, logged = next((workdir / "tensorboard").iterdir()).read_bytes(), {}
+    while raw:
+        (size,) = struct.unpack("Q", raw[:8])
+        event, raw = Event.FromString(raw[12 : 12 + size]), raw[16 + size :]
+        logged.update((event.step, v.simple_value) for v in event.summary.value if v.tag == "loss")
+    assert logged == {row["step"]: row["loss"] for row in rows}
+
+
+def test_the_best_and_the_latest_two_checkpoints_are_kept_and_the_best_is_used(workdir):
+    validated = [row for row in read_jsonl(workdir / "metrics.jsonl") if "valid_loss" in row]
+    best = min(validated, key=lambda row: row["valid_loss"])["step"]
+    assert best < 250  # It overfits forty stories.
+    assert {int(path.name.split(".")[0]) for path in (workdir / "checkpoints").iterdir()} == {
+        best,
+        250,
+        300,
+    }
+    assert read_model(workdir).training["step"] == best
+
+
+def test_a_finished_run_run_again_takes_no_step(cli, data, workdir):
+    before = snapshot(workdir / "checkpoints"), (workdir / "metrics.jsonl").read_text()
+    assert "Resuming from step 300" in cli(
+        "train", "--config=cvae_cache,tiny", f"--data={data}", f"--workdir={workdir}"
+    )
+    assert (snapshot(workdir / "checkpoints"), (workdir / "metrics.jsonl").read_text()) == before
+
+
+def test_generate_writes_in_order_whatever_the_batch_size_or_source(cli, workdir, export, tmp_path):
+    a, b = tmp_path / "a.jsonl", tmp_path / "new" / "b.jsonl"
+    shared = "generate", f"--titles={DEMO}", "--samples=2", "--seed=3"
+    cli(*shared, f"--model={workdir}", f"--out={a}", "--batch_size=3")
+    cli(*shared, f"--model={export}", f"--out={b}", "--batch_size=1")
+    assert a.read_text() == b.read_text()
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["a.jsonl", "new"]
+
+    stories = read_jsonl(a)
+    expected = [(row.id, row.title, sample) for row in read_stories(str(DEMO)) for sample in (0, 1)]
+    assert [(s["id"], s["title"], s["sample"]) for s in stories] == expected
+    assert stories[0]["story"] != stories[1]["story"]
+    for story in stories:
+        assert len(story["sentences"]) == 5
+        assert story["story"] == " ".join(story["sentences"])
+        assert "<unk>" not in story["story"]
+    scores = json.loads(cli("evaluate", f"--stories={a}", f"--references={DEMO}", "--json"))
+    assert scores["stories"] == 100
+    assert scores["bleu_1"] > 10
+
+
+def test_python_writes_what_the_command_writes(cli, export):
+    model = storyvae.load(export)
+    story = model.generate("The dog", seed=5)
+    assert cli("generate", f"--model={export}", "--title=the DOG", "--seed=5") == f"{story}\n"
+    assert model.generate_many(["The dog", "A cat", "The bus"], seed=5)[0] == story
+    assert model.generate_many([]) == []
+
+
+def test_unknown_title_words_are_named(cli, export, caplog):
+    cli("generate", f"--model={export}", "--title=The zeppelin")
+    assert "does not know 'zeppelin'" in caplog.text
+    with pytest.warns(UserWarning, match="does not know 'zeppelin'"):
+        storyvae.load(export).generate("The zeppelin")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--config=cvae_cash,tiny"], "unknown preset 'cvae_cash'"),
+        ([CONFIG.replace("tiny", "huge")], "unknown scale 'huge'"),
+        (["--config=nowhere.py:cvae_cache,tiny"], "nowhere.py does not exist"),
+        (["--config=cvae,tiny"], "a different model (model.cache_size was 20 and is now 0)"),
+        ([CONFIG, "--config.model.vocab_size=100"], "a different vocabulary"),
+        ([CONFIG, "--config.train.stepz=1"], "stepz"),
+        ([CONFIG, "--config.train.steps=many"], "many"),
+        ([CONFIG, "--config.train.steps=0"], "train.steps is 0"),
+        ([CONFIG, "--config.precision=float16"], "choose float32 or bfloat16"),
+        ([CONFIG, "--config.train.accumulate=3"], "batch_size 8 does not divide"),
+        ([CONFIG, "--data=nowhere"], "nowhere holds no prepared data"),
+        ([CONFIG, "--coordinator=127.0.0.1:1"], "together"),
+        ([CONFIG, "--wrokdir=x"], "wrokdir"),
+        ([], "--config is missing"),
+    ],
+)
+def test_train_refuses_and_changes_nothing(refused, data, workdir, flags, message):
+    before = snapshot(workdir)
+    assert message in refused("train", f"--data={data}", f"--workdir={workdir}", *flags)
+    assert snapshot(workdir) == before
+
+
+def test_nothing_is_written_over(refused, data, workdir, export, tmp_path):
+    (tmp_path / "out.jsonl").write_text("mine")
+    before = snapshot(export), snapshot(tmp_path)
+    for folder in (export, tmp_path):
+        assert "not a workdir" in refused("train", CONFIG, f"--data={data}", f"--workdir={folder}")
+    assert "already exists" in refused("export", f"--model={workdir}", f"--out={export}")
+    assert "--overwrite" in refused("generate", "--title=A dog", f"--out={tmp_path / 'out.jsonl'}")
+    assert (snapshot(export), snapshot(tmp_path)) == before
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--title= "], "the title is empty"),
+        (["--title=" + "dog " * 129], "over the limit"),
+        (["--titles=nowhere.txt"], "nowhere.txt does not exist"),
+        ([], "either --title"),
+        (["--title=Lake", "fun"], "quote a value with spaces"),
+        (["--title=A", "--model=nowhere"], "nowhere holds no model"),
+        (["--title=A", "--top_k=5"], "set a temperature"),
+        (["--title=A", "--temperature=nan"], "temperature is nan"),
+        (["--title=A", "--seed=-1"], "seed is -1"),
+        (["--title=A", "--tittle=B"], "tittle"),
+    ],
+)
+def test_generate_refuses(refused, export, tmp_path, flags, message):
+    assert message in refused(
+        "generate", f"--model={export}", f"--out={tmp_path / 'out.jsonl'}", *flags
+    )
+    assert not any(tmp_path.iterdir())
+
+
+def test_loading_a_model_runs_no_code_from_it(refused, export, tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return open, (str(tmp_path / "sprung"), "w")
+
+    copy = shutil.copytree(export, tmp_path / "model")
+    np.savez(copy / "weights.npz", embedding=np.array([Trap()]))
+    assert "more than plain arrays" in refused("generate", f"--model={copy}", "--title=A")
+    assert not (tmp_path / "sprung").exists()
+
+
+def test_a_later_format_is_refused(refused, export, tmp_path):
+    copy = shutil.copytree(export, tmp_path / "model")
+    (copy / "model.json").write_text(json.dumps({"format": "storyvae-model", "version": 99}))
+    assert "upgrade storyvae" in refused("generate", f"--model={copy}", "--title=A")
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_describes_each_flag_that_its_usage_names(cli, command):
+    usage, _, flags = cli(command, "--help").partition("\nflags:")
+    named = [
+        word.strip("[(]").split("=")[0][2:]
+        for word in usage.splitlines()[0].split()
+        if "--" in word
+    ]
+    assert named
+    assert all(f"{name}:" in flags for name in named)
+    assert command in cli("--help")
+
+
+@pytest.mark.parametrize("scale", ["tiny", "small", "paper"])
+def test_presets_are_switches_at_every_scale(scale):
+    for preset in ("cvae_cache", "cvae", "as2s_cache", "as2s"):
+        model, _, _ = specs(read_config(f"{preset},{scale}"), "cpu")
+        assert (bool(model.latent_size), bool(model.cache_size)) == (
+            "cvae" in preset,
+            "cache" in preset,
+        )

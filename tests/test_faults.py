@@ -1,0 +1,169 @@
+"""Real processes, real signals, and disks that fail."""
+
+import shutil
+import signal
+
+import pytest
+
+from tests.helpers import (
+    RELEASED,
+    finish,
+    last_checksums,
+    losses,
+    read_jsonl,
+    snapshot,
+    start,
+    wait_for,
+)
+
+# An epoch is five steps, and the KL ramp ends at step 30.
+FLAGS = (
+    "--config=cvae_cache,tiny",
+    "--config.train.steps=40",
+    "--config.train.kl_anneal_fraction=0.75",
+    "--config.train.negatives=50",
+    "--config.train.log_every=1",
+    "--config.train.checkpoint_every=6",
+    "--config.train.validate_every=20",
+    "--noshow_samples",
+)
+QUICK = "--config.execution.block_rows=0", "--config.execution.softmax_rows=0"  # To compile.
+
+
+def command(data, workdir, *more):
+    return "train", *FLAGS, f"--data={data}", f"--workdir={workdir}", *more
+
+
+def logged(workdir):
+    path = workdir / "metrics.jsonl"
+    return path.read_text().count("\n") if path.exists() else 0
+
+
+def unfinished_saves(workdir):
+    return list((workdir / "checkpoints").glob("*orbax-checkpoint-tmp*"))
+
+
+@pytest.fixture(scope="module")
+def unbroken(data, tmp_path_factory):
+    workdir = tmp_path_factory.mktemp("unbroken")
+    finish(start(*command(data, workdir)))
+    return workdir
+
+
+def test_a_run_that_is_stopped_killed_and_short_of_disk_ends_as_an_unbroken_one(
+    data, unbroken, tmp_path, refused
+):
+    job = start(*command(data, tmp_path))
+    wait_for(lambda: logged(tmp_path) >= 2, job)
+    job.send_signal(signal.SIGSTOP)
+    assert "another job is training" in refused(*command(data, tmp_path))
+    job.send_signal(signal.SIGTERM)
+    job.send_signal(signal.SIGCONT)
+    out, _ = finish(job, 128 + signal.SIGTERM)
+    assert f"Saved step {logged(tmp_path)} and stopped" in out
+    saved = last_checksums(tmp_path)
+
+    small_files = (
+        "bash",
+        "-c",
+        'ulimit -f 40; exec "$@"',
+        "limited",
+    )  # Logs fit, and weights do not.
+    _, err = finish(start(*command(data, tmp_path), prefix=small_files), 1)
+    assert "could not save step" in err.splitlines()[-1]
+    assert "Traceback" not in err
+    assert last_checksums(tmp_path) == saved
+
+    job = start(*command(data, tmp_path))
+    wait_for(lambda: logged(tmp_path) > 20 and unfinished_saves(tmp_path), job)
+    job.kill()
+    finish(job, -signal.SIGKILL)
+
+    finish(start(*command(data, tmp_path)))
+    assert losses(tmp_path) == losses(unbroken)
+    assert [row["step"] for row in losses(tmp_path)] == list(range(1, 41))
+    assert last_checksums(tmp_path) == last_checksums(unbroken)
+    assert not unfinished_saves(tmp_path)
+
+
+def damage(folder):
+    largest = max(
+        (path for path in folder.rglob("*") if path.is_file()), key=lambda path: path.stat().st_size
+    )
+    content = bytearray(largest.read_bytes())
+    for i in range(len(content) // 4, len(content), 997):
+        content[i] ^= 1
+    largest.write_bytes(content)
+
+
+def test_a_damaged_latest_checkpoint_gives_way_to_the_one_before(data, unbroken, tmp_path):
+    workdir = shutil.copytree(unbroken, tmp_path / "run")
+    damage(workdir / "checkpoints" / "40" / "params")
+    _, err = finish(start(*command(data, workdir)))
+    assert "40 is damaged" in err
+    assert "using step 36 instead" in err
+    assert losses(workdir) == losses(unbroken)
+    assert last_checksums(workdir) == last_checksums(unbroken)
+    assert (workdir / "damaged" / "0" / "40").is_dir()
+
+
+def test_a_run_with_no_good_checkpoint_is_not_started_over(data, unbroken, tmp_path, refused):
+    workdir = shutil.copytree(unbroken, tmp_path / "run")
+    for record in (workdir / "checkpoints").glob("*.json"):
+        record.write_text("{")
+    before = snapshot(workdir)
+    assert "no other opens" in refused(*command(data, workdir))
+    assert snapshot(workdir) == before
+
+
+def test_too_many_non_finite_steps_stop_the_run_before_it_saves(data, tmp_path, refused):
+    flags = "--config.train.learning_rate=1e30", "--config.train.max_bad_steps=2"
+    line = refused(*command(data, tmp_path, *QUICK, *flags))
+    assert "3 steps up to step 4 had a non-finite loss" in line
+    assert "Lower train.learning_rate" in line
+    assert [row["bad_steps"] for row in losses(tmp_path)] == [0, 1, 2]
+    assert not (tmp_path / "checkpoints").exists()
+
+
+def test_collapse_is_warned_of_and_samples_are_shown(data, tmp_path, cli, caplog):
+    flags = "--config.train.bag_weight=0", "--config.train.kl_anneal_fraction=0", "--show_samples"
+    out = cli(
+        *command(
+            data,
+            tmp_path,
+            *QUICK,
+            *flags,
+            "--config.train.steps=5",
+            "--config.execution.steps_per_dispatch=2",
+        )
+    )
+    assert "the latent has collapsed" in caplog.text
+    assert [row["step"] for row in losses(tmp_path)] == [1, 2, 3, 4, 5]
+    assert " left\nvalidation: " in out
+    assert sum(line.startswith("  ") for line in out.splitlines()) == 3
+
+
+def test_killed_decoding_resumes_and_writes_each_story_once(tmp_path, cli, refused):
+    (tmp_path / "titles.txt").write_text("".join(f"The dog {i}\n" for i in range(1500)))
+    out, partial = tmp_path / "out.jsonl", tmp_path / "out.jsonl.partial"
+    flags = (
+        "generate",
+        f"--model={RELEASED / 'export'}",
+        f"--titles={tmp_path / 'titles.txt'}",
+        "--batch_size=7",
+    )
+    job = start(*flags, f"--out={out}")
+    wait_for(lambda: partial.exists() and partial.stat().st_size > 20_000, job)
+    job.send_signal(signal.SIGSTOP)
+    assert "another job is writing" in refused(*flags, f"--out={out}")
+    job.kill()
+    finish(job, -signal.SIGKILL)
+    assert not out.exists()
+
+    partial.write_bytes(partial.read_bytes()[:-30])  # As a kill in the middle of a write leaves it.
+    whole = partial.read_text().count("\n")
+    assert "other titles, settings or weights" in refused(*flags, f"--out={out}", "--seed=1")
+    assert f"resuming after {whole:,}" in cli(*flags, f"--out={out}")
+    cli(*flags, f"--out={tmp_path / 'unbroken.jsonl'}")
+    assert out.read_text() == (tmp_path / "unbroken.jsonl").read_text()
+    assert [story["id"] for story in read_jsonl(out)] == [str(i) for i in range(1, 1501)]

@@ -1,0 +1,58 @@
+"""What users stored with a release still opens. Never regenerate tests/released; add to it."""
+
+import json
+import shutil
+
+import pytest
+
+import storyvae
+from storyvae.api import SHIPPED_MODEL
+from tests.helpers import RELEASED, losses, read_jsonl
+
+TITLES = RELEASED / "data" / "test.csv"
+
+
+@pytest.mark.parametrize("model", ["export", "workdir"])
+def test_stored_models_write_the_stories_that_they_wrote(cli, tmp_path, model):
+    cli(
+        "generate",
+        f"--model={RELEASED / model}",
+        f"--titles={TITLES}",
+        f"--out={tmp_path / 'out'}",
+        "--temperature=0.8",
+    )
+    stored = read_jsonl(RELEASED / "stories.jsonl")
+    assert [s["story"] for s in read_jsonl(tmp_path / "out")] == [s["story"] for s in stored]
+
+
+def test_stored_stories_are_scored(cli):
+    scores = json.loads(
+        cli(
+            "evaluate",
+            f"--stories={RELEASED / 'stories.jsonl'}",
+            f"--references={TITLES}",
+            "--json",
+        )
+    )
+    assert scores["stories"] == 5
+    assert scores["bleu_1"] > 0
+
+
+def test_a_stored_run_resumes_on_stored_data(cli, tmp_path):
+    workdir = shutil.copytree(RELEASED / "workdir", tmp_path / "run")
+    flags = (
+        f"--flagfile={RELEASED / 'train.flags'}",
+        f"--data={RELEASED / 'data'}",
+        f"--workdir={workdir}",
+    )
+    assert "Resuming from step 200" in cli("train", *flags, "--config.train.steps=201")
+    *earlier, before, after = losses(workdir)
+    assert [*earlier, before] == losses(RELEASED / "workdir")
+    assert after["valid_loss"] == pytest.approx(before["valid_loss"], rel=0.02)
+
+
+def test_the_shipped_model_writes_readable_stories():
+    story = storyvae.load().generate("Lake fun")
+    assert len(story.sentences) == 5
+    assert all(s[0].isupper() and s[-1] in ".!" and s[-2] != " " for s in story.sentences)
+    assert sum(path.stat().st_size for path in SHIPPED_MODEL.iterdir()) <= 15e6
