@@ -23,7 +23,11 @@ class NewerFormatError(UserError):
 
 def write_text(path: epath.Path, text: str) -> None:
     draft = path.with_name(path.name + ".tmp")
-    draft.write_bytes(text.encode())
+    with draft.open("wb") as file:
+        file.write(text.encode())
+        if is_local(path):
+            file.flush()
+            os.fsync(file.fileno())
     draft.replace(path)
 
 

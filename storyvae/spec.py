@@ -97,7 +97,7 @@ class Execution:
     def for_platform(cls, platform: str, precision: str = "float32") -> "Execution":
         """The defaults: a CPU is bound by arithmetic, an accelerator by launches."""
         if platform == "cpu":
-            return cls(precision, block_rows=64, softmax_rows=512)
+            return cls(precision, block_rows=80, softmax_rows=512)
         return cls(precision, unroll=4, softmax_rows=2048, softmax_words=32768)
 
 

@@ -34,6 +34,7 @@ BARE = dataclasses.replace(SPEC, latent_size=0, cache_size=0)
 PLAIN = Execution()
 # Nothing divides evenly: groups, chunks and tiles all end ragged.
 FAST = Execution(block_rows=4, softmax_rows=16, softmax_words=7)
+QUICK = "--config.execution.block_rows=0", "--config.execution.softmax_rows=0"  # To compile.
 
 
 def random_params(spec, scale=0.5):

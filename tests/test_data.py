@@ -129,6 +129,13 @@ def test_prepare_refuses_and_leaves_nothing(refused, tmp_path, content, message)
     assert {path.name for path in tmp_path.iterdir()} <= {"in.csv"}
 
 
+def test_a_tilde_is_home_and_ids_of_several_files_stay_apart(cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "a.csv").write_text(saved(row[1:] for row in TABLE[:3]))
+    cli("prepare", "--train=~/a.csv", "--test=~/a.csv,~/a.csv", "--out=~/out")
+    assert len({row[0] for row in contents(tmp_path / "out" / "test.csv")}) == 4
+
+
 def test_prepare_overwrites_nothing(refused, data):
     before = snapshot(data)
     assert "already exists" in refused("prepare", f"--train={DEMO}", f"--out={data}", "--seed=1")

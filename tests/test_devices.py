@@ -7,7 +7,7 @@ import socket
 import pytest
 
 from storyvae.models.folder import read_model
-from tests.helpers import DEMO, RELEASED, assert_trees_close, finish, losses, start, wait_for
+from tests.helpers import DEMO, QUICK, RELEASED, assert_trees_close, finish, losses, start, wait_for
 
 FLAGS = (
     "--config=cvae_cache,tiny",
@@ -24,11 +24,11 @@ def command(data, workdir, *more):
     return "train", *FLAGS, f"--data={data}", f"--workdir={workdir}", *more
 
 
-def two_processes(*argv):
+def two_processes(*argv, second=()):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         flags = f"--coordinator=127.0.0.1:{probe.getsockname()[1]}", "--num_processes=2"
-    return [start(*argv, *flags, f"--process_id={i}") for i in (0, 1)]
+    return [start(*argv, *flags, f"--process_id={i}", *more) for i, more in enumerate([(), second])]
 
 
 def assert_same_run(a, b):
@@ -73,8 +73,11 @@ def test_four_devices_agree_with_one_and_resume_on_one(data, one, tmp_path, monk
 
 
 def test_two_processes_agree_with_one_and_resume_on_one(data, one, tmp_path):
-    first, second = (finish(job)[0] for job in two_processes(*command(data, tmp_path)))
+    first, second = (
+        finish(job)[0] for job in two_processes(*command(data, tmp_path, *QUICK, "--show_samples"))
+    )
     assert "2 x cpu" in first
+    assert first.count("\n  ") == 3
     assert "step" not in second
     assert_same_run(tmp_path, one)
 
@@ -85,12 +88,19 @@ def test_two_processes_agree_with_one_and_resume_on_one(data, one, tmp_path):
 
 def test_a_signal_to_one_process_saves_and_stops_both(data, tmp_path):
     flags = "--config.train.steps=100000", "--config.train.checkpoint_every=100000"
-    jobs = two_processes(*command(data, tmp_path, *flags, "--config.execution.block_rows=0"))
+    jobs = two_processes(*command(data, tmp_path, *flags, *QUICK))
     log = tmp_path / "metrics.jsonl"
     wait_for(lambda: log.exists() and log.stat().st_size, jobs[0])
     jobs[1].terminate()
     out = [finish(job, 128 + signal.SIGTERM)[0] for job in jobs]
     assert f"Saved step {read_model(tmp_path).training['step']} and stopped" in out[0]
+
+
+def test_hosts_with_different_workdirs_are_refused(data, tmp_path):
+    for job in two_processes(
+        *command(data, tmp_path / "first"), second=[f"--workdir={tmp_path / 'second'}"]
+    ):
+        assert "the hosts see different workdirs" in finish(job, 1)[1]
 
 
 def test_decoding_is_the_same_on_any_devices(tmp_path, cli):

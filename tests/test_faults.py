@@ -6,6 +6,7 @@ import signal
 import pytest
 
 from tests.helpers import (
+    QUICK,
     RELEASED,
     finish,
     last_checksums,
@@ -27,7 +28,6 @@ FLAGS = (
     "--config.train.validate_every=20",
     "--noshow_samples",
 )
-QUICK = "--config.execution.block_rows=0", "--config.execution.softmax_rows=0"  # To compile.
 
 
 def command(data, workdir, *more):
@@ -97,14 +97,16 @@ def damage(folder):
 
 
 def test_a_damaged_latest_checkpoint_gives_way_to_the_one_before(data, unbroken, tmp_path):
-    workdir = shutil.copytree(unbroken, tmp_path / "run")
+    workdir = shutil.copytree(unbroken, tmp_path / "rate[0.01]")
+    with open(workdir / "metrics.jsonl", "a") as log:
+        log.write("\n\0\0")
     damage(workdir / "checkpoints" / "40" / "params")
     _, err = finish(start(*command(data, workdir)))
     assert "40 is damaged" in err
     assert "using step 36 instead" in err
     assert losses(workdir) == losses(unbroken)
     assert last_checksums(workdir) == last_checksums(unbroken)
-    assert (workdir / "damaged" / "0" / "40").is_dir()
+    assert len(list(workdir.glob("checkpoints/40.unused-*/params"))) == 1
 
 
 def test_a_run_with_no_good_checkpoint_is_not_started_over(data, unbroken, tmp_path, refused):
@@ -122,6 +124,12 @@ def test_too_many_non_finite_steps_stop_the_run_before_it_saves(data, tmp_path, 
     assert "3 steps up to step 4 had a non-finite loss" in line
     assert "Lower train.learning_rate" in line
     assert [row["bad_steps"] for row in losses(tmp_path)] == [0, 1, 2]
+    assert not (tmp_path / "checkpoints").exists()
+
+
+def test_weights_that_are_finite_but_beyond_repair_are_not_saved(data, tmp_path, refused):
+    line = refused(*command(data, tmp_path, *QUICK, "--config.train.learning_rate=1e30"))
+    assert "step 6 has a non-finite validation loss, and was not saved" in line
     assert not (tmp_path / "checkpoints").exists()
 
 

@@ -48,6 +48,7 @@ def test_a_stored_run_resumes_on_stored_data(cli, tmp_path):
     assert "Resuming from step 200" in cli("train", *flags, "--config.train.steps=201")
     *earlier, before, after = losses(workdir)
     assert [*earlier, before] == losses(RELEASED / "workdir")
+    assert after["kl_weight"] == 1
     assert after["valid_loss"] == pytest.approx(before["valid_loss"], rel=0.02)
 
 

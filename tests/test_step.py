@@ -87,6 +87,8 @@ def test_schedules():
     np.testing.assert_allclose(
         schedules.learning_rate(steps, spec), [0.5] + [1] * 6 + [0.75, 0.5, 0.25]
     )
+    longer = schedules.extended(dataclasses.replace(spec, steps=100), planned_steps=10)
+    np.testing.assert_allclose(schedules.kl_weight(steps, longer), schedules.kl_weight(steps, spec))
     assert schedules.kl_weight(0, dataclasses.replace(spec, kl_anneal_fraction=0)) == 1
 
 

@@ -17,6 +17,8 @@ HARD = [
     "Josh's bird can't fly, and I'm sure it won't!",
     'She said, "We cannot go." Then she left.',
     "Mr. Lee paid $1,200.50 (about 10%) at 6:30.",
+    '"Help!" she cried.',
+    "She was 'bad' at it.",
     "The boys' dog waited... and waited.",
     "They're gonna visit the U.S. in May; I'd stay.",
 ]

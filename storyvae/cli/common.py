@@ -1,9 +1,20 @@
 """Flags that several commands share."""
 
+import os
+
 from absl import flags
 
 from storyvae.errors import UserError
 from storyvae.runtime import startup
+
+
+class _PathParser(flags.ArgumentParser):
+    def parse(self, argument: str) -> str:
+        return os.path.expanduser(argument)  # A shell leaves the ~ of --flag=~/path alone.
+
+
+def define_path(values: flags.FlagValues, name: str, help: str) -> None:
+    flags.DEFINE(_PathParser(), name, None, help, values)
 
 
 def require(values: flags.FlagValues, *names: str) -> None:
@@ -38,6 +49,7 @@ def start_jax(values: flags.FlagValues) -> None:
     import jax
 
     startup.cache_compiled_programs()
+    jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
     by_hand = values.coordinator, values.num_processes, values.process_id
     if any(value is not None for value in by_hand):
         if (

@@ -17,7 +17,7 @@ def read_config(choice: str, overrides: Sequence[str] = ()) -> ConfigDict:
     source, _, argument = choice.partition(":")
     if not argument and not source.endswith(".py"):
         source, argument = "rocstories", source
-    path = pathlib.Path(source)
+    path = pathlib.Path(source).expanduser()
     if path.suffix != ".py":
         installed = source.isidentifier() and importlib.util.find_spec(f"storyvae.configs.{source}")
         path = pathlib.Path(installed.origin or "") if installed else path

@@ -18,14 +18,11 @@ _LOG = logging.getLogger(__name__)
 
 
 def define_flags(values: flags.FlagValues) -> None:
-    flags.DEFINE_string(
-        "stories",
-        None,
-        "Name a JSON Lines file with `id` and `story`, as `generate` writes.",
-        values,
+    common.define_path(
+        values, "stories", "Name a JSON Lines file with `id` and `story`, as `generate` writes."
     )
-    flags.DEFINE_string(
-        "references", None, "Name the table of human stories that the titles came from.", values
+    common.define_path(
+        values, "references", "Name the table of human stories that the titles came from."
     )
     flags.DEFINE_bool("json", False, "Print one JSON object.", values)
     common.define_encoding(values)

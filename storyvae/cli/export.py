@@ -10,8 +10,8 @@ from storyvae.cli import common
 
 
 def define_flags(values: flags.FlagValues) -> None:
-    flags.DEFINE_string("model", None, "Name the workdir to export.", values)
-    flags.DEFINE_string("out", None, "Name a new folder for the export.", values)
+    common.define_path(values, "model", "Name the workdir to export.")
+    common.define_path(values, "out", "Name a new folder for the export.")
     flags.DEFINE_bool(
         "float16", False, "Halve the size by rounding. Some stories will change.", values
     )

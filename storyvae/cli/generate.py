@@ -30,17 +30,14 @@ _DECODING_HELP = {
 
 
 def define_flags(values: flags.FlagValues) -> None:
-    flags.DEFINE_string(
-        "model", None, "A workdir or an export. Default: the shipped model.", values
-    )
+    common.define_path(values, "model", "A workdir or an export. Default: the shipped model.")
     flags.DEFINE_string("title", None, "One title.", values)
-    flags.DEFINE_string(
-        "titles",
-        None,
-        "A .csv or .tsv table with a storytitle column, or a text file with one title a line.",
+    common.define_path(
         values,
+        "titles",
+        "A .csv or .tsv table with a storytitle column, or a text file with one title a line.",
     )
-    flags.DEFINE_string("out", None, "The JSON Lines file to write.", values)
+    common.define_path(values, "out", "The JSON Lines file to write.")
     flags.DEFINE_bool("overwrite", False, "Replace --out if it exists.", values)
     flags.DEFINE_integer("seed", Request.seed, "The seed of z and of sampling.", flag_values=values)
     flags.DEFINE_integer("samples", Request.samples, "Stories for each title.", flag_values=values)
@@ -104,6 +101,7 @@ def run(values: flags.FlagValues) -> None:
     job.update(str(checkpoints.checksum(model.params)).encode())
     for row in rows():
         job.update(repr((row.id, row.title)).encode())
+    devices.check_hosts_agree((job.hexdigest(), request), "titles, weights or settings")
     with contextlib.ExitStack() as stack:
         done = devices.on_first_host(lambda: output.open(job.hexdigest(), stack))
         bar = stack.enter_context(

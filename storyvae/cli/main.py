@@ -4,7 +4,7 @@ import importlib
 import logging
 import os
 import sys
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from absl import flags
 
@@ -73,7 +73,14 @@ def _dispatch(argv: list[str]) -> int:
     return command.run(values) or 0
 
 
+def _report_uncaught(kind: type[BaseException], error: BaseException, trace: Any) -> None:
+    """After a failed save, which we report, each of TensorStore's pending writes complains too."""
+    if str(error) != "Event loop is closed":
+        sys.__excepthook__(kind, error, trace)
+
+
 def main() -> NoReturn:
+    sys.excepthook = _report_uncaught
     startup.keep_freed_memory()
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("warning: %(message)s"))

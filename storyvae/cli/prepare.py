@@ -5,6 +5,8 @@ folder that `train` reads. Given only --train, it makes a seeded 80/10/10 split.
 stories are also written as DIR/valid.csv and DIR/test.csv, for `generate` and `evaluate`.
 """
 
+import os
+
 from absl import flags
 
 from storyvae.cli import common
@@ -17,7 +19,7 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_list(
         "test", None, "Test tables. Default: a tenth of --train, if --valid is absent too.", values
     )
-    flags.DEFINE_string("out", None, "Name a new folder for the prepared data.", values)
+    common.define_path(values, "out", "Name a new folder for the prepared data.")
     flags.DEFINE_integer("seed", 0, "The seed of the split.", 0, MAX_SEED, values)
     common.define_encoding(values)
 
@@ -26,7 +28,11 @@ def run(values: flags.FlagValues) -> None:
     common.require(values, "train", "out")
     from storyvae.data.prepare import SPLITS, prepare
 
-    sources = {name: paths for name in SPLITS if (paths := getattr(values, name))}
+    sources = {
+        name: [os.path.expanduser(path) for path in paths]
+        for name in SPLITS
+        if (paths := getattr(values, name))
+    }
     record = prepare(sources, values.out, values.seed, values.encoding)
     print(
         f"{'split':<6}{'stories':>10}{'tokens':>12}{'unknown':>9}{'longest line':>14}  fingerprint"

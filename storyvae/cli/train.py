@@ -27,9 +27,9 @@ def define_flags(values: flags.FlagValues) -> None:
         "Name a model, as in cvae_cache,small or configs/rocstories.py:cvae_cache,small.",
         values,
     )
-    flags.DEFINE_string("data", None, "Name a folder made by `storyvae prepare`.", values)
-    flags.DEFINE_string(
-        "workdir", None, "Name a folder, local or gs://, for checkpoints and logs.", values
+    common.define_path(values, "data", "Name a folder made by `storyvae prepare`.")
+    common.define_path(
+        values, "workdir", "Name a folder, local or gs://, for checkpoints and logs."
     )
     flags.DEFINE_bool("print_config", False, "Print the config, and do not train.", values)
     flags.DEFINE_bool("show_samples", True, "Print a few stories after each validation.", values)

@@ -29,7 +29,8 @@ def prepare(
         for paths in sources.values():  # A quick pass, so that a bad file is refused at once.
             for path in paths:
                 sum(1 for _ in read_stories(path, encoding))
-        rows = _hold_out(load_splits(sources, encoding), seed)
+        given = load_splits(sources, encoding)
+        rows = _hold_out({name: _with_unique_ids(split) for name, split in given.items()}, seed)
         words = {name: _tokenize(rows[name], name) for name in SPLITS if name in rows}
         vocabulary = Vocabulary.build(
             (story[0] for story in words["train"]),
@@ -54,6 +55,13 @@ def prepare(
     return record
 
 
+def _with_unique_ids(rows: list[Row]) -> list[Row]:
+    """Ids repeat when several files each number their rows. Then each gains its position."""
+    if len({row.id for row in rows}) == len(rows):
+        return rows
+    return [row._replace(id=f"{row.id}#{i}") for i, row in enumerate(rows, 1)]
+
+
 def _hold_out(rows: dict[str, list[Row]], seed: int) -> dict[str, list[Row]]:
     """Without a validation file, takes a tenth of training for each missing split."""
     if "valid" in rows:
@@ -63,8 +71,6 @@ def _hold_out(rows: dict[str, list[Row]], seed: int) -> dict[str, list[Row]]:
         raise UserError(
             f"--train holds {len(stories)} stories, too few to split; add more, or give --valid."
         )
-    if len({row.id for row in stories}) < len(stories):  # As when several files number their rows.
-        stories = [row._replace(id=f"{row.id}#{i}") for i, row in enumerate(stories, 1)]
     tenth = max(1, round(len(stories) / 10))
     parts = np.split(shuffled(len(stories), seed), tenth * np.arange(1, len(wanted) + 1))
     named = zip([*wanted, "train"], parts, strict=True)

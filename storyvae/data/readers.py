@@ -3,6 +3,7 @@
 import csv
 import gzip
 import itertools
+import os
 import re
 import zlib
 from collections.abc import Iterator, Sequence
@@ -30,6 +31,8 @@ class Row(NamedTuple):
 def read_lines(path: str, encoding: str = "utf-8") -> Iterator[str]:
     """Streams a text file, gzipped if its name says so."""
     opener = gzip.open if path.lower().endswith(".gz") else open
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise UserError(f"{path} is a folder or a pipe; name a file, which can be read twice.")
     try:
         with opener(path, "rt", encoding=encoding) as file:
             for number, line in enumerate(file, 1):

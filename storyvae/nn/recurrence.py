@@ -127,11 +127,6 @@ def _forward(
     schedule = _schedule(lengths, groups)
     products, others, _ = _split(cell)
     shape = groups * inputs.shape[1], schedule.rows.shape[1]
-    # With few rows, a CPU multiplies up to twice as fast by a matrix that is stored transposed.
-    transposed = lax.optimization_barrier([p.kernel.T.astype(p.precision) for p in products])
-
-    def multiply(i: int, x: Array) -> Array:
-        return contract("ni,oi->no", x, transposed[i], products[i].precision)
 
     def run_group(carry: PyTree, group: _Schedule) -> tuple[PyTree, None]:
         group_context = _take(context, group.rows)
@@ -139,7 +134,9 @@ def _forward(
         def run_block(t: Array, carry: PyTree) -> PyTree:
             before, states, tape = carry
             x = _take(inputs, group.rows, t)
-            after, (_, results) = _run(cell, multiply, others, before, x, group_context)
+            after, (_, results) = _run(
+                cell, lambda i, x: products[i](x), others, before, x, group_context
+            )
             states = _put(states, jnp.where(t < group.lengths[:, None], after, 0), group.rows, t)
             return after, states, _put(tape, results, group.first_block + t)
 

@@ -6,6 +6,8 @@ killed. The record's checksums reveal later damage.
 """
 
 import logging
+import re
+import uuid
 import zlib
 from collections.abc import Iterable
 from typing import Any
@@ -30,10 +32,7 @@ class Checkpoints:
         self._folder = (workdir.resolve() if files.is_local(workdir) else workdir) / "checkpoints"
 
     def latest_first(self) -> list[int]:
-        records = self._folder.glob("*.json") if self._folder.exists() else []
-        return sorted(
-            (int(record.stem) for record in records if record.stem.isdigit()), reverse=True
-        )
+        return sorted(self._steps(r"(\d+)\.json"), reverse=True)
 
     def best_first(self) -> list[int]:
         """By validation loss. Checkpoints that have none follow, the latest first."""
@@ -71,7 +70,7 @@ class Checkpoints:
             files.write_record(
                 self._folder / f"{step}.json", "checkpoint", checksums=checksums, notes=notes
             )
-            self.keep_only({*self.latest_first()[:_KEEP_LATEST], *self.best_first()[:1]})
+            self._keep_only({step, *self.latest_first()[:_KEEP_LATEST], *self.best_first()[:1]})
 
         devices.on_first_host(commit)
 
@@ -106,24 +105,30 @@ class Checkpoints:
         return None
 
     def set_aside_after(self, step: int) -> None:
-        """Moves later, damaged checkpoints out of the way, and removes unfinished ones."""
-        for later in (s for s in self.latest_first() if s > step):
-            aside = self._folder.with_name("damaged")
-            aside = aside / str(len(list(aside.iterdir())) if aside.exists() else 0)
-            aside.mkdir(parents=True)
-            for name in (f"{later}.json", str(later)):
-                if (self._folder / name).exists():
-                    (self._folder / name).rename(aside / name)
-        self.keep_only(set(self.latest_first()))
+        """Renames later checkpoints, damaged or without a record, and drops half-saved ones."""
+        suffix = f".unused-{uuid.uuid4().hex[:8]}"
+        for later in {*self._steps(r"(\d+)\.json"), *self._steps(r"(\d+)")}:
+            if later > step:
+                _LOG.warning("setting checkpoint %d aside as %d%s.", later, later, suffix)
+                for name in (f"{later}.json", str(later)):
+                    if (self._folder / name).exists():
+                        (self._folder / name).rename(self._folder / (name + suffix))
+        self._keep_only(set(self.latest_first()))
 
-    def keep_only(self, steps: set[int]) -> None:
+    def _keep_only(self, steps: set[int]) -> None:
         for step in set(self.latest_first()) - steps:
             (self._folder / f"{step}.json").unlink()
-        for path in self._folder.iterdir() if self._folder.exists() else []:
-            step_name, _, suffix = path.name.partition(".")
-            ours = step_name.isdigit() and (not suffix or "orbax-checkpoint-tmp" in suffix)
-            if ours and (suffix or int(step_name) not in steps):
-                path.rmtree()
+        for step in self._steps(r"(\d+)") - steps:
+            (self._folder / str(step)).rmtree()
+        for name in self._names():
+            if "orbax-checkpoint-tmp" in name:
+                (self._folder / name).rmtree()
+
+    def _names(self) -> list[str]:
+        return [path.name for path in self._folder.iterdir()] if self._folder.exists() else []
+
+    def _steps(self, pattern: str) -> set[int]:
+        return {int(match[1]) for name in self._names() if (match := re.fullmatch(pattern, name))}
 
     def _record(self, step: int) -> dict[str, Any]:
         return files.read_record(self._folder / f"{step}.json", "checkpoint")

@@ -1,5 +1,6 @@
 """Spreading work over devices and hosts. This is the only file that calls `pmap`."""
 
+import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -57,6 +58,16 @@ def join(shards: jax.Array) -> np.ndarray:
 
 def is_first_host() -> bool:
     return jax.process_index() == 0
+
+
+def check_hosts_agree(value: object, what: str) -> None:
+    """Fails on every host unless all have the same `value`, as its `repr` shows it."""
+    if jax.process_count() > 1:
+        digests = multihost_utils.process_allgather(np.uint32(zlib.crc32(repr(value).encode())))
+        if len(np.unique(digests)) > 1:
+            raise UserError(
+                f"the hosts see different {what}; give all the same flags and the same files."
+            )
 
 
 def on_first_host(action: Callable[[], int | None]) -> int:

@@ -13,13 +13,20 @@ from tensorboardX.proto.summary_pb2 import Summary
 from storyvae import files
 
 
+def _step_of(line: str) -> float:
+    try:
+        return json.loads(line)["step"]
+    except (ValueError, KeyError, TypeError):  # A damaged line must not stop a run.
+        return math.inf
+
+
 class RunLog:
     """Starts at a checkpoint's step and forgets anything later, so no step is logged twice."""
 
     def __init__(self, workdir: epath.Path, step: int, steps: int) -> None:
         self._path, self._steps = workdir / "metrics.jsonl", steps
-        lines = self._path.read_text().splitlines(keepends=True) if self._path.exists() else []
-        self._text = "".join(line for line in lines if json.loads(line)["step"] <= step)
+        text = self._path.read_bytes().decode(errors="replace") if self._path.exists() else ""
+        self._text = "".join(line + "\n" for line in text.splitlines() if _step_of(line) <= step)
         files.write_text(self._path, self._text)
 
         (workdir / "tensorboard").mkdir(exist_ok=True)

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import logging
+import math
 import signal
 import time
 from collections.abc import Callable, Iterator
@@ -20,14 +21,21 @@ from storyvae.models.writer import Writer
 from storyvae.runtime import devices
 from storyvae.runtime.checkpoints import Checkpoints
 from storyvae.spec import Execution, ModelSpec, TrainSpec
-from storyvae.training import workdir
+from storyvae.training import schedules, workdir
 from storyvae.training.feed import Feed
 from storyvae.training.logs import RunLog
-from storyvae.training.step import TrainState, initial_state, make_train_step, make_validation_step
+from storyvae.training.step import (
+    TrainState,
+    TrainStep,
+    initial_state,
+    make_train_step,
+    make_validation_step,
+)
 from storyvae.types import Params, PyTree
 
 _LOG = logging.getLogger(__name__)
 COLLAPSED_KL = 0.5  # Nats a sentence.
+_ADVICE = "Lower train.learning_rate or use precision float32"
 
 
 class Trainer:
@@ -45,9 +53,8 @@ class Trainer:
         self._train, self._valid = (
             Feed(s, spec, len(vocabulary)) for s in (corpus.train, corpus.valid)
         )
-        writer = Writer(model, execution)
-        self._train_step = make_train_step(writer, spec)
-        self._validation_step = make_validation_step(writer)
+        self._writer = Writer(model, execution)
+        self._validation_step = make_validation_step(self._writer)
         self._log: RunLog | None = None
         self._signal = 0
 
@@ -57,8 +64,7 @@ class Trainer:
         `show` gets the weights after each validation.
         """
         with contextlib.ExitStack() as stack:
-            run = self.description, self._spec, self._execution.precision, self._corpus.fingerprint
-            devices.on_first_host(lambda: workdir.claim(self._folder, *run, stack))
+            train_step = make_train_step(self._writer, self._claim(stack))
             stack.enter_context(self._catching_signals())
             state = self._resume()
             step = int(state.step)
@@ -67,16 +73,8 @@ class Trainer:
                 stack.callback(self._log.close)
 
             while step < self._spec.steps:
-                state, step, metrics, stopping = self._advance(state, step)
-                scores = (
-                    self._validate(state.params)
-                    if self._due(step, self._spec.validate_every)
-                    else {}
-                )
-                if scores or self._is_logged(step):
-                    self._write(step, metrics | scores)
-                notes = {"stories_seen": step * self._spec.batch_size, **scores}
-                self._checkpoints.save(step, _trees(state), notes)
+                state, step, metrics, stopping = self._advance(train_step, state, step)
+                scores = self._save(state, step, metrics)
                 if stopping and step < self._spec.steps:
                     _say(f"Saved step {step} and stopped. Run the same command to go on.")
                     return self._signal or signal.SIGTERM
@@ -90,6 +88,14 @@ class Trainer:
             )
             return 0
 
+    def _claim(self, stack: contextlib.ExitStack) -> TrainSpec:
+        """Takes the workdir. Returns the spec to step by."""
+        run = self.description, self._spec, self._execution.precision, self._corpus.fingerprint
+        devices.check_hosts_agree((run[0].spec, *run[1:]), "data or configs")
+        planned = devices.on_first_host(lambda: workdir.claim(self._folder, *run, stack))
+        devices.check_hosts_agree((self._folder / "run.json").exists(), "workdirs")
+        return schedules.extended(self._spec, planned)
+
     def _resume(self) -> TrainState:
         def fresh() -> TrainState:
             return initial_state(self.description.spec, self._spec.seed)
@@ -98,10 +104,7 @@ class Trainer:
         step, trees = self._checkpoints.restore_first(
             self._checkpoints.latest_first(), _trees(shapes)
         ) or (0, None)
-        if devices.on_first_host(lambda: step) != step:
-            raise UserError(
-                f"the hosts see different checkpoints in {self._folder}; use a shared --workdir."
-            )
+        devices.check_hosts_agree(step, "checkpoints")
         devices.on_first_host(lambda: self._checkpoints.set_aside_after(step))
         size = sum(leaf.size for leaf in jax.tree.leaves(shapes.params))
         _say(
@@ -116,7 +119,7 @@ class Trainer:
         return devices.replicate(TrainState(rest["step"], rest["bad_steps"], trees["params"], adam))
 
     def _advance(
-        self, state: TrainState, step: int
+        self, train_step: TrainStep, state: TrainState, step: int
     ) -> tuple[TrainState, int, dict[str, float], bool]:
         """Steps until a checkpoint is due or a host asks to stop. Logs every step but the last.
 
@@ -133,7 +136,7 @@ class Trainer:
             if step < end and not stopping:
                 count = min(width, end - step)
                 batch = self._train.training(step, count, width, stop=bool(self._signal))
-                state, *results = self._train_step(state, batch)
+                state, *results = train_step(state, batch)
                 sent, step = (step, count, results), step + count
             if pending:
                 first, count, results = pending
@@ -151,13 +154,31 @@ class Trainer:
                     return state, step, metrics, stopping
             pending = sent
 
+    def _save(self, state: TrainState, step: int, metrics: dict[str, float]) -> dict[str, float]:
+        """Validates if it is time, logs and saves. Returns the scores, if any."""
+        due = self._due(step, self._spec.validate_every)
+        # After a bad step, validation tells a bad batch from weights that are beyond repair.
+        suspect = not math.isfinite(metrics["loss"] + metrics["gradient_norm"])
+        scores = self._validate(state.params) if due or suspect else {}
+        if not math.isfinite(scores.get("valid_loss", 0)):
+            raise UserError(
+                f"step {step} has a non-finite validation loss, and was not saved. {_ADVICE}."
+            )
+        scores = scores if due else {}
+        if due or self._is_logged(step):
+            self._write(step, metrics | scores)
+        notes = {
+            "stories_seen": step * self._spec.batch_size,
+            "train": dataclasses.asdict(self._spec),
+        }
+        self._checkpoints.save(step, _trees(state), notes | scores)
+        return scores
+
     def _metrics(self, step: int, values: dict[str, np.ndarray], speed: float) -> dict[str, float]:
         if values["bad_steps"] > self._spec.max_bad_steps:
             raise UserError(
                 f"{values['bad_steps']} steps up to step {step} had a non-finite loss or "
-                "gradient, and "
-                "were skipped. Lower train.learning_rate, use precision float32, or raise "
-                "train.max_bad_steps."
+                f"gradient, and were skipped. {_ADVICE}, or raise train.max_bad_steps."
             )
         return {name: value.item() for name, value in values.items()} | {
             "epoch": step * self._spec.batch_size / self._corpus.train.size,
@@ -182,10 +203,11 @@ class Trainer:
         annealed = kl_weight == 1 or step == self._spec.steps
         if self.description.spec.latent_size and annealed and kl < COLLAPSED_KL:
             _LOG.warning(
-                "the latent has collapsed: KL is %.2f nats a sentence at step %d, so z "
-                "barely changes "
-                "the story. Raise train.bag_weight or train.kl_anneal_fraction.", kl, step,
-            )  # fmt: skip
+                "the latent has collapsed: KL is %.2f nats a sentence at step %d, so z barely "
+                "changes the story. Raise train.bag_weight or train.kl_anneal_fraction.",
+                kl,
+                step,
+            )
 
     def _due(self, step: int, every: int) -> bool:
         return step % every == 0 or step == self._spec.steps

@@ -1,9 +1,21 @@
 """The learning rate and the KL weight, as pure functions of the number of steps taken."""
 
+import dataclasses
+
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from storyvae.spec import TrainSpec
+
+
+def extended(spec: TrainSpec, planned_steps: int) -> TrainSpec:
+    """For a run made longer than first planned: its rising ramps keep their length in steps."""
+    share = min(1, planned_steps / spec.steps)
+    return dataclasses.replace(
+        spec,
+        warmup_fraction=share * spec.warmup_fraction,
+        kl_anneal_fraction=share * spec.kl_anneal_fraction,
+    )
 
 
 def _ramp(done: Int[Array, ""], fraction: float, spec: TrainSpec) -> Float[Array, ""]:

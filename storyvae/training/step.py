@@ -5,7 +5,7 @@ batch), so the update is the same on any number of devices and after any restart
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -39,6 +39,11 @@ class Batch(NamedTuple):
     rows: Int[Array, " B"]  # Places in the whole batch.
     steps: Int[Array, " B"]  # How many of the K to take. The same in every row.
     stop: Bool[Array, " B"]  # This host was asked to stop. Every host learns it from the metrics.
+
+
+TrainStep: TypeAlias = Callable[
+    [TrainState, Batch], tuple[TrainState, dict[str, Float[Array, " K"]], Bool[Array, ""]]
+]
 
 
 def _key(seed: int, stream: int, step: Array | int = 0) -> PRNGKeyArray:
@@ -131,11 +136,7 @@ def _update(
     }
 
 
-def make_train_step(
-    writer: Writer, spec: TrainSpec
-) -> Callable[
-    [TrainState, Batch], tuple[TrainState, dict[str, Float[Array, " K"]], Bool[Array, ""]]
-]:
+def make_train_step(writer: Writer, spec: TrainSpec) -> TrainStep:
     """Compiles (state, batch) -> (state, each step's metrics, whether any host wants to stop)."""
 
     def dispatch(state: TrainState, batch: Batch) -> tuple[TrainState, dict[str, Array], Array]:

@@ -9,6 +9,7 @@ from etils import epath
 from storyvae import files
 from storyvae.errors import UserError
 from storyvae.models.folder import Description
+from storyvae.runtime.checkpoints import Checkpoints
 from storyvae.spec import TrainSpec
 
 _LOG = logging.getLogger(__name__)
@@ -23,8 +24,11 @@ def claim(
     precision: str,
     fingerprint: str,
     stack: contextlib.ExitStack,
-) -> None:
-    """Locks the folder until `stack` closes, and records the run. A refusal changes nothing."""
+) -> int:
+    """Locks the folder until `stack` closes, and records the run. A refusal changes nothing.
+
+    Returns the number of steps that the run was first planned to take.
+    """
     started = (folder / "run.json").exists()
     if not started and folder.exists() and {path.name for path in folder.iterdir()} - _FIRST_FILES:
         raise UserError(f"{folder} is not a workdir and is not empty; name a new --workdir.")
@@ -32,9 +36,11 @@ def claim(
     if files.is_local(folder):
         refusal = f"another job is training in {folder}; stop it, or name another --workdir."
         files.hold_lock(folder / "lock", refusal, stack)
+    else:
+        _LOG.warning("%s cannot be locked; make sure that no other job trains in it.", folder)
 
     settings = dataclasses.asdict(train) | {"precision": precision}
-    described = (folder / "model.json").exists()
+    described, planned = (folder / "model.json").exists(), train.steps
     if described:
         run = files.read_record(folder / "run.json", "run")
         if difference := _difference(Description.read(folder), description):
@@ -45,11 +51,23 @@ def claim(
             raise UserError(
                 f"{folder} was trained on other data ({run['data']}); use that, or a new --workdir."
             )
+        trained = bool(Checkpoints(folder).latest_first())
+        order = {name: run["train"][name] for name in ("batch_size", "seed")}
+        if trained and (changes := _changes(order, settings)):
+            raise UserError(
+                f"train.{changes[0]}, so {folder} would repeat or skip stories; keep it, or use a "
+                "new --workdir. To save memory, raise train.accumulate."
+            )
+        if trained:
+            planned = run["planned_steps"]
         if changes := _changes(run["train"], settings):
             _LOG.warning("settings differ from this run's earlier ones: %s.", ", ".join(changes))
-    files.write_record(folder / "run.json", "run", data=fingerprint, train=settings)
+    files.write_record(
+        folder / "run.json", "run", data=fingerprint, planned_steps=planned, train=settings
+    )
     if not described:
         description.write(folder)
+    return planned
 
 
 def _changes(old: dict[str, object], new: dict[str, object]) -> list[str]:
