@@ -44,7 +44,7 @@ def forget_last_checkpoint(workdir):
 @pytest.fixture(scope="module")
 def one(data, tmp_path_factory):
     workdir = tmp_path_factory.mktemp("one")
-    finish(start(*command(data, workdir)))
+    finish(start(*command(data, workdir, *QUICK)))
     return workdir
 
 
@@ -68,7 +68,7 @@ def test_four_devices_agree_with_one_and_resume_on_one(data, one, tmp_path, monk
     assert not collective.search(called)
 
     forget_last_checkpoint(workdir)
-    assert "Resuming from step 2" in finish(start(*command(data, workdir)))[0]
+    assert "Resuming from step 2" in finish(start(*command(data, workdir, *QUICK)))[0]
     assert_same_run(workdir, one)
 
 
@@ -82,7 +82,7 @@ def test_two_processes_agree_with_one_and_resume_on_one(data, one, tmp_path):
     assert_same_run(tmp_path, one)
 
     forget_last_checkpoint(tmp_path)
-    assert "Resuming from step 2" in finish(start(*command(data, tmp_path)))[0]
+    assert "Resuming from step 2" in finish(start(*command(data, tmp_path, *QUICK)))[0]
     assert_same_run(tmp_path, one)
 
 
