@@ -63,14 +63,10 @@ def test_a_run_that_is_stopped_killed_and_short_of_disk_ends_as_an_unbroken_one(
     assert f"Saved step {logged(tmp_path)} and stopped" in out
     saved = last_checksums(tmp_path)
 
-    small_files = (
-        "bash",
-        "-c",
-        'ulimit -f 40; exec "$@"',
-        "limited",
-    )  # Logs fit, and weights do not.
+    # Logs fit in this limit, and weights do not.
+    small_files = "bash", "-c", 'ulimit -f 40; exec "$@"', "limited"
     _, err = finish(start(*command(data, tmp_path), prefix=small_files), 1)
-    assert "could not save step" in err.splitlines()[-1]
+    assert "error: could not save step" in err
     assert "Traceback" not in err
     assert last_checksums(tmp_path) == saved
 

@@ -73,14 +73,14 @@ def _dispatch(argv: list[str]) -> int:
     return command.run(values) or 0
 
 
-def _report_uncaught(kind: type[BaseException], error: BaseException, trace: Any) -> None:
+def _report_unraisable(report: Any) -> None:
     """After a failed save, which we report, each of TensorStore's pending writes complains too."""
-    if str(error) != "Event loop is closed":
-        sys.__excepthook__(kind, error, trace)
+    if str(report.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(report)
 
 
 def main() -> NoReturn:
-    sys.excepthook = _report_uncaught
+    sys.unraisablehook = _report_unraisable
     startup.keep_freed_memory()
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("warning: %(message)s"))
