@@ -48,6 +48,30 @@ class ModelSpec:
 
 
 @dataclasses.dataclass(frozen=True)
+class ConvSpec:
+    """The same for Hierarchical (Fan et al. 2018), which is a convolutional model of its own."""
+
+    vocab_size: int
+    embed_size: int
+    encoder_widths: tuple[int, ...]
+    decoder_widths: tuple[int, ...]
+    heads: int  # Of self-attention, each `embed_size / heads` wide.
+    positions: int  # The most tokens in a story, ends of sentences included.
+    fusion: bool = False  # A second model beside the first, which is frozen.
+    open_ended: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("encoder_widths", "decoder_widths"):
+            object.__setattr__(self, name, tuple(getattr(self, name)))  # JSON holds lists.
+            if min(getattr(self, name), default=0) < 1:
+                raise UserError(f"model.{name} needs one or more widths of at least 1.")
+        _check_fields(self, "model.", "vocab_size", 5)
+        _check_fields(self, "model.", "embed_size heads positions", 1)
+        if self.embed_size % self.heads:
+            raise UserError("model.heads must divide model.embed_size; change one of them.")
+
+
+@dataclasses.dataclass(frozen=True)
 class TrainSpec:
     """The objective, the optimiser and the rhythm of a run. docs/training.md has each field."""
 
