@@ -14,13 +14,15 @@ from absl import app, flags
 
 from storyvae.cli.config import read_config, specs
 from storyvae.data.corpus import Corpus
+from storyvae.models.build import build
 from storyvae.models.folder import Description
-from storyvae.models.writer import Writer
 from storyvae.nn.linear import contract
 from storyvae.runtime import devices, startup
-from storyvae.sampling.narrator import Narrator, rows_of
+from storyvae.sampling.narrator import Narrator
+from storyvae.sampling.prompts import rows_of
 from storyvae.spec import Decoding, ModelSpec, Request
 from storyvae.text.display import readable
+from storyvae.text.vocabulary import Vocabulary
 from storyvae.training.feed import Feed
 from storyvae.training.step import initial_state, make_train_step
 
@@ -64,14 +66,22 @@ def training_flops(m: ModelSpec, lines: np.ndarray) -> float:
     return 6 * float(products) / len(lines)
 
 
+def filled(words: Vocabulary, size: int) -> Vocabulary:
+    """Exactly `size` words, so that a small corpus does not shrink the model."""
+    known = words.first(size).words
+    return Vocabulary([*known, *(f"<{i}>" for i in range(len(known), size))])
+
+
 def main(argv: list[str]) -> None:
     startup.keep_freed_memory()
     config = read_config("cvae_cache,paper", [f"--config.train.batch_size={BATCH}", *argv[1:]])
-    model, train, execution = specs(config, jax.default_backend())
+    model, train, execution, _ = specs(config, jax.default_backend())
     corpus = Corpus.open(_DATA.value)
-    feed, width = Feed(corpus.train, train, model.vocab_size), execution.steps_per_dispatch
-    step = make_train_step(Writer(model, execution), train)
-    state = devices.replicate(initial_state(model, 0))
+    description = Description(model, filled(corpus.vocabulary, model.vocab_size), 5)
+    feed = Feed(corpus.train, corpus.vocabulary, description, train)
+    width = execution.steps_per_dispatch
+    step = make_train_step(build(model, execution), train)
+    state = devices.replicate(initial_state(model, train))
     # As in training, the next batch is built while an accelerator works on this one.
     dispatches = 1 if jax.default_backend() == "cpu" else 20
 
@@ -90,15 +100,12 @@ def main(argv: list[str]) -> None:
     lines = corpus.train.padded(np.arange(1000), corpus.train.shape, model.vocab_size)
     rate = matrix_rate(execution.precision)
     result["matrix_gflop_per_s"] = rate / 1e9
-    if not train.negatives:
+    if not train.negatives and isinstance(model, ModelSpec):
         result["train_percent_of_matrix_rate"] = 100 * speed * training_flops(model, lines) / rate
 
     if _DECODE.value:
-        known = corpus.vocabulary.first(model.vocab_size)
-        filler = (f"w{i}" for i in range(model.vocab_size - len(known)))
-        vocabulary = type(known)([*known.words, *filler])
-        narrator = Narrator(Description(model, vocabulary, 5), state.params, execution)
-        rows = rows_of([readable(vocabulary.decode(line)) for line in lines[:BATCH, 0]])
+        narrator = Narrator(description, state.params, execution)
+        rows = rows_of([readable(corpus.vocabulary.decode(line)) for line in lines[:BATCH, 0]])
         request = Request(Decoding(min_tokens=WORDS, max_tokens=WORDS), batch_size=BATCH)
 
         def decode(count: int) -> tuple[float, float]:

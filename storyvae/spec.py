@@ -2,11 +2,12 @@
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, ClassVar, TypeAlias
 
 from storyvae.errors import UserError
 
 MAX_LINE_TOKENS = 128
+MAX_SENTENCES = 1000
 MAX_SEED = 2**31 - 1
 PRECISIONS = ("float32", "bfloat16")
 
@@ -20,26 +21,50 @@ def _check_fields(spec: Any, prefix: str, names: str, low: float, high: float = 
             raise UserError(f"{prefix}{name} is {value}; give a number that is {allowed}.")
 
 
+def _check_choice(spec: Any, prefix: str, name: str, *choices: str) -> None:
+    if (value := getattr(spec, name)) not in choices:
+        raise UserError(
+            f"{prefix}{name} is {value!r}; choose {' or '.join(filter(None, choices))}."
+        )
+
+
 @dataclasses.dataclass(frozen=True)
 class ModelSpec:
-    """Everything that decides which function the weights compute."""
+    """Everything that decides which function the recurrent writer's weights compute."""
 
     vocab_size: int
     embed_size: int
     hidden_size: int
-    attention_size: int
+    attention_size: int  # 0: no attention.
     latent_size: int  # 0: no latent variable.
     prior_size: int
     bag_size: int
     cache_size: int  # 0: no cache and no gate.
     title_in_cache: bool = False
     tie_embeddings: bool = False
+    reads: str = "previous"  # The line before, the whole "history", or the "title", in one pass.
+    history_size: int = 100  # The last tokens of the history that are read.
+    planner: str = ""  # "expand", "direct", or none.
+    open_ended: bool = False  # An empty sentence ends a story. The corpus decides.
+
+    @property
+    def one_pass(self) -> bool:
+        return self.reads == "title"
 
     def __post_init__(self) -> None:
         _check_fields(self, "model.", "vocab_size", 5)
-        _check_fields(self, "model.", "embed_size hidden_size attention_size", 1)
+        _check_fields(self, "model.", "embed_size hidden_size history_size", 1)
         _check_fields(self, "model.", "prior_size bag_size", 1)
-        _check_fields(self, "model.", "latent_size cache_size", 0)
+        _check_fields(self, "model.", "attention_size latent_size cache_size", 0)
+        _check_choice(self, "model.", "reads", "previous", "history", "title")
+        _check_choice(self, "model.", "planner", "expand", "direct", "")
+        if self.cache_size and not (self.attention_size and self.reads == "previous"):
+            raise UserError(
+                "a cache needs attention and model.reads=previous; set those, or "
+                "model.cache_size=0."
+            )
+        if self.latent_size and self.one_pass:
+            raise UserError("model.reads=title has no latent; set model.latent_size=0.")
         if self.tie_embeddings and not self.embed_size == self.hidden_size == self.bag_size:
             raise UserError(
                 "model.tie_embeddings needs equal model.embed_size, model.hidden_size and "
@@ -60,6 +85,10 @@ class ConvSpec:
     fusion: bool = False  # A second model beside the first, which is frozen.
     open_ended: bool = False
 
+    latent_size: ClassVar[int] = 0
+    planner: ClassVar[str] = ""
+    one_pass: ClassVar[bool] = True
+
     def __post_init__(self) -> None:
         for name in ("encoder_widths", "decoder_widths"):
             object.__setattr__(self, name, tuple(getattr(self, name)))  # JSON holds lists.
@@ -71,18 +100,30 @@ class ConvSpec:
             raise UserError("model.heads must divide model.embed_size; change one of them.")
 
 
+AnySpec: TypeAlias = ModelSpec | ConvSpec
+
+
+def model_spec(fields: dict[str, Any]) -> AnySpec:
+    return ConvSpec(**fields) if "decoder_widths" in fields else ModelSpec(**fields)
+
+
 @dataclasses.dataclass(frozen=True)
 class TrainSpec:
     """The objective, the optimiser and the rhythm of a run. docs/training.md has each field."""
 
     steps: int
     batch_size: int
+    optimizer: str = "adam"
     learning_rate: float = 1e-3
     warmup_fraction: float = 0.0
     decay_fraction: float = 0.0
     clip_norm: float = 5.0
     kl_anneal_fraction: float = 0.25
+    kl_cycles: int = 1
+    free_bits: float = 0.0
     bag_weight: float = 1.0
+    word_dropout: float = 0.0
+    dropout: float = 0.0
     negatives: int = 0  # 0: the full softmax.
     accumulate: int = 1
     seed: int = 0
@@ -93,6 +134,11 @@ class TrainSpec:
 
     def __post_init__(self) -> None:
         _check_fields(self, "train.", "steps batch_size accumulate", 1)
+        _check_choice(self, "train.", "optimizer", "adam", "nesterov")
+        _check_fields(self, "train.", "kl_cycles", 1, 100)
+        _check_fields(self, "train.", "free_bits", 0)
+        _check_fields(self, "train.", "word_dropout", 0, 1)
+        _check_fields(self, "train.", "dropout", 0, 0.99)
         _check_fields(self, "train.", "log_every checkpoint_every validate_every", 1)
         _check_fields(self, "train.", "learning_rate bag_weight negatives max_bad_steps", 0)
         _check_fields(self, "train.", "warmup_fraction decay_fraction kl_anneal_fraction", 0, 1)
@@ -112,8 +158,7 @@ class Execution:
     steps_per_dispatch: int = 1
 
     def __post_init__(self) -> None:
-        if self.precision not in PRECISIONS:
-            raise UserError(f"precision is {self.precision!r}; choose {' or '.join(PRECISIONS)}.")
+        _check_choice(self, "", "precision", *PRECISIONS)
         _check_fields(self, "execution.", "block_rows softmax_rows", 0)
         _check_fields(self, "execution.", "unroll softmax_words steps_per_dispatch", 1)
 
@@ -136,9 +181,14 @@ class Decoding:
     block_ngrams: int = 0  # No run of this many tokens occurs twice in a story. 0: off.
     min_tokens: int = 1  # In a sentence.
     max_tokens: int = 31
+    beam_size: int = 1
+    plan_temperature: float = 0.0
+    sentences: int = 0  # 0: as many as in training, or until an open-ended story ends.
 
     def __post_init__(self) -> None:
-        _check_fields(self, "", "temperature latent_temperature", 0, 100)
+        _check_fields(self, "", "temperature latent_temperature plan_temperature", 0, 100)
+        _check_fields(self, "", "beam_size", 1, 100)
+        _check_fields(self, "", "sentences", 0, MAX_SENTENCES)
         _check_fields(self, "", "top_k", 0)
         _check_fields(self, "", "top_p", 1e-6, 1)
         _check_fields(self, "", "block_ngrams", 0, MAX_LINE_TOKENS)
@@ -148,6 +198,19 @@ class Decoding:
             raise UserError(
                 "top_k and top_p do nothing at temperature 0; set a temperature above 0."
             )
+        if self.temperature and self.beam_size > 1:
+            raise UserError("beam search does not sample; leave out temperature or beam_size.")
+
+    def changed(self, **options: Any) -> "Decoding":
+        """With these options. One that picks another method also clears this one's settings."""
+        cleared: dict[str, Any] = {}
+        if options.get("temperature") == 0 or options.get("beam_size", 1) > 1:
+            cleared = {"temperature": 0.0, "top_k": 0, "top_p": 1.0}
+        elif options.get("temperature"):
+            cleared = {"beam_size": 1}
+        if "max_tokens" in options:
+            cleared["min_tokens"] = min(self.min_tokens, options["max_tokens"])
+        return dataclasses.replace(self, **cleared | options)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -158,6 +221,8 @@ class Request:
     seed: int = 0
     samples: int = 1
     batch_size: int = 256  # Stories written at once, over all devices.
+    opening: str = ""  # Sentences that each story starts with.
+    keywords: tuple[str, ...] = ()  # For the sentences after them.
 
     def __post_init__(self) -> None:
         _check_fields(self, "", "seed", 0, MAX_SEED)

@@ -11,8 +11,12 @@ import time
 import jax
 import numpy as np
 
-from storyvae.models.writer import init_params
-from storyvae.spec import Execution, ModelSpec
+from storyvae.configs.presets import SWITCHES
+from storyvae.models.build import param_shapes
+from storyvae.spec import ConvSpec, Execution, ModelSpec
+from storyvae.text.keywords import Rake
+from storyvae.text.vocabulary import SPECIALS, Vocabulary
+from storyvae.training.feed import arrange
 
 ROOT = pathlib.Path(__file__).parent.parent
 DEMO = ROOT / "storyvae" / "data" / "demo.csv"
@@ -30,7 +34,12 @@ SPEC = ModelSpec(
     cache_size=7,
 )
 TIED = dataclasses.replace(SPEC, embed_size=6, bag_size=6, tie_embeddings=True, title_in_cache=True)
-BARE = dataclasses.replace(SPEC, latent_size=0, cache_size=0)
+PRESETS = {
+    name: dataclasses.replace(SPEC, history_size=17, **switches)
+    for name, switches in SWITCHES.items()
+}
+CONV = ConvSpec(23, embed_size=8, encoder_widths=[5], decoder_widths=[6], heads=2, positions=36)
+WORDS = Vocabulary([*SPECIALS, "the", "a", *(f"w{i}" for i in range(6, 23))])
 PLAIN = Execution()
 # Nothing divides evenly: groups, chunks and tiles all end ragged.
 FAST = Execution(block_rows=4, softmax_rows=16, softmax_words=7)
@@ -40,7 +49,7 @@ QUICK = "--config.execution.block_rows=0", "--config.execution.softmax_rows=0"  
 def random_params(spec, scale=0.5):
     """Weights large enough that every part matters, and biases that are not zero."""
     rng = np.random.default_rng(0)
-    shapes = jax.eval_shape(lambda: init_params(spec, jax.random.key(0)))
+    shapes = param_shapes(spec)
     return jax.tree.map(lambda x: rng.normal(0, scale, x.shape).astype(np.float32), shapes)
 
 
@@ -62,6 +71,11 @@ def pad(stories, lines=6, tokens=7):
         for j, line in enumerate(story):
             array[i, j, : len(line)] = line
     return array
+
+
+def batch(stories, spec, lines=6, tokens=7):
+    rake = Rake(WORDS) if spec.planner else None
+    return arrange(pad(stories, lines, tokens), spec, rake, (lines - 1) * tokens)
 
 
 def assert_trees_close(a, b, **tolerance):

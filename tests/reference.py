@@ -1,4 +1,4 @@
-"""The paper's equations in float64 NumPy, one story, sentence and word at a time.
+"""Both papers' equations in float64 NumPy, one story, sentence and word at a time.
 
 It shares no code with the package, and knows nothing of padding or batches.
 """
@@ -46,13 +46,37 @@ def attend(p, s, states):  # Eq. 6.
     return np.exp(log_softmax(scores)) @ states
 
 
-def score_story(p, spec, story, noise, from_prior=False):
-    """Returns (reconstruction, KL, bag of words) and the logits of each token of each sentence."""
+def score_plan(p, spec, title, plan):
+    """The planner's nats, and its logits for each keyword."""
+    table, own = p["embedding"], p["planner"]
+    h = memory = np.zeros(spec.hidden_size)
+    if spec.planner == "direct":
+        h, memory = np.split(linear(own["start"], bi_gru(own["encoder"], table[title])[1]), 2)
+    nats, all_logits = 0.0, []
+    for word, target in zip([BOS, *plan[:-1]], plan, strict=True):
+        gates = np.concatenate([table[word], h]) @ own["lstm"]["gates"] + own["lstm"]["bias"]
+        i, f, o, g = np.split(gates, 4)
+        memory = sigmoid(f) * memory + sigmoid(i) * np.tanh(g)
+        h = sigmoid(o) * np.tanh(memory)
+        all_logits.append(p.get("plan_table", table) @ h + p["plan_bias"])
+        nats -= log_softmax(all_logits[-1])[target]
+    return nats, all_logits
+
+
+def score_story(p, spec, story, noise, plan=(), from_prior=False):
+    """Returns (reconstruction, KL, bag of words, plan) and the logits of each sentence's tokens."""
     table = p["embedding"]
     reconstruction = kl = bag = 0.0
     all_logits = []
     for i in range(1, len(story)):
-        previous, c = bi_gru(p["encoder"], table[story[i - 1]])
+        source = {
+            "previous": story[i - 1],
+            "history": [word for line in story[:i] for word in line][-spec.history_size :],
+            "title": [*story[0], *plan],
+        }[spec.reads]
+        previous, c = bi_gru(p["encoder"], table[source])
+        if spec.planner and spec.reads != "title":
+            c = np.concatenate([c, bi_gru(p["encoder"], table[[plan[i - 1]]])[1]])
         z = np.zeros(0)
         if spec.latent_size:
             x = bi_gru(p["encoder"], table[story[i]])[1]
@@ -72,10 +96,11 @@ def score_story(p, spec, story, noise, from_prior=False):
         cache = cache[-spec.cache_size :] if spec.cache_size else []
         cached = bi_gru(p["cache_encoder"], table[cache])[0] if cache else None
 
-        s = linear(p["start"], z, c)  # Eq. 5.
+        if i == 1 or spec.reads != "title":
+            s = linear(p["start"], z, c)  # Eq. 5.
         all_logits.append([])
         for word, target in zip([BOS, *story[i][:-1]], story[i], strict=True):
-            read = attend(p["attention"], s, previous)
+            read = attend(p["attention"], s, previous) if spec.attention_size else np.zeros(0)
             if cache:
                 from_cache = attend(p["cache_attention"], s, cached)
                 u, v, w = np.split(p["gate"], [len(s), 3 * len(s)])
@@ -84,4 +109,5 @@ def score_story(p, spec, story, noise, from_prior=False):
             s = gru(p["decoder"], s, np.concatenate([table[word], read]))
             all_logits[-1].append(p.get("output_table", table) @ s + p["output_bias"])
             reconstruction -= log_softmax(all_logits[-1][-1])[target]
-    return np.array([reconstruction, kl, bag]), all_logits
+    planning = score_plan(p, spec, story[0], plan)[0] if spec.planner else 0
+    return np.array([reconstruction, kl, bag, planning]), all_logits

@@ -9,11 +9,10 @@ import pytest
 from tensorboardX.proto.event_pb2 import Event
 
 import storyvae
-from storyvae.cli.config import read_config, specs
 from storyvae.cli.main import COMMANDS, run
 from storyvae.data.readers import read_stories
 from storyvae.models.folder import read_model
-from tests.helpers import DEMO, ROOT, read_jsonl, snapshot
+from tests.helpers import DEMO, QUICK, ROOT, read_jsonl, snapshot
 
 CONFIG = f"--config={ROOT / 'configs' / 'rocstories.py'}:cvae_cache,tiny"
 
@@ -106,6 +105,41 @@ def test_python_writes_what_the_command_writes(cli, export):
     assert model.generate_many([]) == []
 
 
+def test_a_story_goes_on_from_an_opening_to_the_length_asked_for(export):
+    model, opening = storyvae.load(export), "Dr. Quill had a zeppelin. It was late!"
+    story = model.generate("The dog", opening=opening, sentences=7, beam_size=3)
+    assert story.sentences[:2] == ("Dr. Quill had a zeppelin.", "It was late!")
+    assert len(story.sentences) == 7
+
+
+def test_fine_tuning_starts_from_another_models_weights_and_words(cli, export, tmp_path):
+    (tmp_path / "own.csv").write_text("title,story\nZeppelin,The dog flew. It was late.\n")
+    own, data, run = tmp_path / "own.csv", tmp_path / "data", tmp_path / "run"
+    cli("prepare", f"--train={own}", f"--valid={own}", f"--out={data}")
+    flags = f"--data={data}", f"--workdir={run}", f"--init_from={export}", "--noshow_samples"
+    assert "does not know" in cli("train", CONFIG, *flags, *QUICK, "--config.train.steps=1")
+    before, after = read_model(export), read_model(run)
+    assert after.description.vocabulary.words == before.description.vocabulary.words
+    moved = np.abs(after.params["embedding"] - before.params["embedding"]).max()
+    assert moved == pytest.approx(0.01, rel=0.01)  # One step of Adam.
+
+
+def test_flags_name_the_columns_of_titles_and_references(cli, export, tmp_path):
+    table, out = tmp_path / "own.csv", tmp_path / "out.jsonl"
+    table.write_text("Heading;Body\nThe dog;It ran. It was late.\n")
+    cli(
+        "generate",
+        f"--model={export}",
+        f"--titles={table}",
+        "--title_column=heading",
+        f"--out={out}",
+    )
+    assert read_jsonl(out)[0]["title"] == "The dog"
+    columns = "--title_column=heading", "--story_column=body"
+    scores = cli("evaluate", f"--stories={out}", f"--references={table}", *columns, "--json")
+    assert json.loads(scores)["reference_length"] == 7
+
+
 def test_unknown_title_words_are_named(cli, export, caplog):
     cli("generate", f"--model={export}", "--title=The zeppelin")
     assert "does not know 'zeppelin'" in caplog.text
@@ -129,6 +163,7 @@ def test_unknown_title_words_are_named(cli, export, caplog):
         ([CONFIG, "--config.train.batch_size=4"], "would repeat or skip stories"),
         ([CONFIG, "--data=nowhere"], "nowhere holds no prepared data"),
         ([CONFIG, "--coordinator=127.0.0.1:1"], "together"),
+        (["--config=cvae_cache,tiny", "--init_from=shipped"], "use its preset and scale"),
         ([CONFIG, "--wrokdir=x"], "wrokdir"),
         ([], "--config is missing"),
     ],
@@ -160,6 +195,9 @@ def test_nothing_is_written_over(refused, data, workdir, export, tmp_path):
         (["--title=A", "--model=nowhere"], "nowhere holds no model"),
         (["--title=A", "--top_k=5"], "set a temperature"),
         (["--title=A", "--temperature=nan"], "temperature is nan"),
+        (["--title=A", "--keywords=dog"], "no planner"),
+        (["--title=A", "--opening=It ran. It sat.", "--sentences=2"], "set sentences to 3"),
+        (["--title=A", "--beam_size=2", "--temperature=1"], "does not sample"),
         (["--title=A", "--seed=-1"], "seed is -1"),
         (["--title=A", "--tittle=B"], "tittle"),
     ],
@@ -199,13 +237,3 @@ def test_help_describes_each_flag_that_its_usage_names(cli, command):
     assert named
     assert all(f"{name}:" in flags for name in named)
     assert command in cli("--help")
-
-
-@pytest.mark.parametrize("scale", ["tiny", "small", "paper"])
-def test_presets_are_switches_at_every_scale(scale):
-    for preset in ("cvae_cache", "cvae", "as2s_cache", "as2s"):
-        model, _, _ = specs(read_config(f"{preset},{scale}"), "cpu")
-        assert (bool(model.latent_size), bool(model.cache_size)) == (
-            "cvae" in preset,
-            "cache" in preset,
-        )

@@ -23,7 +23,7 @@ DOORS = {
     "ml_collections": "cli/config.py",
     "nltk": "text/tokens.py",
     "orbax": "runtime/checkpoints.py",
-    "tensorflow_datasets": "data/rocstories.py",
+    "tensorflow_datasets": ("data/builders.py", "data/datasets.py"),
 }
 SOURCES = {
     str(p.relative_to(ROOT / "storyvae")): p.read_text() for p in (ROOT / "storyvae").rglob("*.py")

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import storyvae
-from storyvae.api import SHIPPED_MODEL
+from storyvae.models.folder import SHIPPED_MODEL
 from tests.helpers import RELEASED, losses, read_jsonl
 
 TITLES = RELEASED / "data" / "test.csv"

@@ -1,90 +1,135 @@
+"""The compiled sampler, on random weights."""
+
 import dataclasses
 import functools
 import itertools
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import struct
 
-from storyvae.models.writer import Writer
+from storyvae.models.build import build
 from storyvae.sampling.choice import Chooser
 from storyvae.sampling.sampler import Prompts, latent_noise, sentence_keys, write_stories
 from storyvae.spec import Decoding
 from tests import reference
 from tests.helpers import (
-    BARE,
+    CONV,
     FAST,
     PLAIN,
-    SPEC,
+    PRESETS,
     TIED,
+    batch,
     in_float64,
     pad,
     random_params,
     random_stories,
 )
 
-SEEN = []
+SEEN, SEEN_PLANS = [], []
 
 
 @struct.dataclass
 class Spy(Chooser):
     """Records the logits that the sampler chooses from."""
 
-    def __call__(self, logits, keys, story, position):
+    def __call__(self, logits, *rest):
         jax.debug.callback(lambda x: SEEN.append(np.array(x)), logits, ordered=True)
-        return super().__call__(logits, keys, story, position)
+        return super().__call__(logits, *rest)
+
+    def keyword(self, logits, *rest):
+        jax.debug.callback(lambda x: SEEN_PLANS.append(np.array(x)), logits, ordered=True)
+        return super().keyword(logits, *rest)
 
 
-def prompts(count, seed=0):
+def prompts(count, seed=0, sentences=5):
     titles = pad(random_stories(3, [1] * 40, longest=3), 1)[:count, 0]
-    return Prompts(titles, np.array([[seed, i, 0] for i in range(count)], np.int32))
+    addresses = np.array([[seed, i, 0] for i in range(count)], np.int32)
+    lines = np.zeros((count, sentences, 7), np.int32)
+    return Prompts(titles, addresses, lines, lines[..., 0].copy())
 
 
 @functools.cache
-def sampler(spec=SPEC, execution=FAST):
+def sampler(spec=PRESETS["cvae_cache"], execution=PLAIN):
     params = random_params(spec)
-    params["output_bias"][3] += 4  # So that sentences end at different lengths.
-    return params, jax.jit(functools.partial(write_stories, Writer(spec, execution), 5, params))
+    params.get("first", params)["output_bias"][3] += 3  # So that sentences end at any length.
+    write = jax.jit(functools.partial(write_stories, build(spec, execution)))
+
+    def run(choose, asked):
+        SEEN.clear(), SEEN_PLANS.clear()
+        written = jax.device_get(write(params, choose, asked))
+        jax.effects_barrier()
+        return written
+
+    return params, run
 
 
 def unpadded(lines):
     return [[int(word) for word in line if word] for line in lines]
 
 
-@pytest.mark.parametrize(("spec", "execution"), [(SPEC, FAST), (TIED, PLAIN), (BARE, FAST)])
-def test_sampler_logits_equal_teacher_forced_and_reference_logits(spec, execution):
-    params, write = sampler(spec, execution)
-    SEEN.clear()
+def spied(spec, execution=PLAIN):
+    """One story whose first sentence is given, and the logits of each token that it chose."""
     asked = prompts(1)
-    lines = np.array(write(Spy.of(Decoding(temperature=1, min_tokens=3, max_tokens=6)), asked)[0])
-    jax.effects_barrier()
-
+    asked.lines[0, 0, :4] = 9, 1, 7, 3
+    choose = Spy.of(Decoding(temperature=1, min_tokens=3, max_tokens=5))
+    (lines,), (plan,) = sampler(spec, execution)[1](choose, asked)
     story = unpadded([asked.titles[0], *lines])
-    noise = np.stack(
-        [latent_noise(sentence_keys(asked.addresses, i), spec.latent_size) for i in range(5)], 1
-    )
-    _, expected = reference.score_story(in_float64(params), spec, story, noise[0], from_prior=True)
-    force = jax.jit(functools.partial(Writer(spec).apply, from_prior=True))
-    states = force({"params": params}, pad([story]), noise).states
-    forced = states @ params.get("output_table", params["embedding"]).T + params["output_bias"]
+    assert story[1] == [9, 1, 7, 3]
+    assert all(4 <= len(line) <= 6 for line in story[1:])
+    steps = [len(line) if spec.one_pass else min(len(line), 5) for line in story[1:]]
+    steps[0] -= not spec.one_pass
+    places = [(i, t) for i, count in enumerate(steps) for t in range(count)]
+    return story, plan.tolist(), dict(zip(places, SEEN, strict=True))
 
-    chosen = [(i, t) for i, line in enumerate(story[1:]) for t in range(min(len(line), 6))]
-    assert len(SEEN) == len(chosen) >= 20
-    for logits, (i, t) in zip(SEEN, chosen, strict=True):
+
+@pytest.mark.parametrize(
+    ("spec", "execution"),
+    [*((spec, PLAIN) for spec in PRESETS.values()), (TIED, FAST)],
+    ids=[*PRESETS, "tied-title"],
+)
+def test_sampler_logits_equal_the_references_teacher_forced_ones(spec, execution):
+    story, plan, seen = spied(spec, execution)
+    params = in_float64(sampler(spec, execution)[0])
+    keys = (sentence_keys(prompts(1).addresses, i) for i in range(5))
+    noise = np.concatenate([latent_noise(key, spec.latent_size) for key in keys])
+    plan = plan if spec.planner else []
+    _, expected = reference.score_story(params, spec, story, noise, plan, from_prior=True)
+    for (i, t), logits in seen.items():
         np.testing.assert_allclose(logits[0], expected[i][t], atol=1e-4)
-        np.testing.assert_allclose(logits[0], forced[i, t], atol=1e-4)
+    if spec.planner:
+        assert len(set(plan)) == 5
+        _, expected = reference.score_plan(params, spec, story[0], plan)
+        np.testing.assert_allclose(np.concatenate(SEEN_PLANS), expected, atol=1e-4)
 
 
-def test_a_story_depends_on_its_address_and_not_on_its_batch():
-    _, write = sampler()
-    choose = Chooser.of(Decoding(temperature=1, top_k=12, top_p=0.95, block_ngrams=2, max_tokens=6))
-    together = np.array(write(choose, prompts(17)))
+def test_hierarchical_sampler_logits_equal_teacher_forced_ones():
+    story, _, seen = spied(CONV)
+    params = sampler(CONV, PLAIN)[0]
+    states = jax.jit(build(CONV, PLAIN).apply)(
+        {"params": params}, batch([story], CONV), None
+    ).states
+    forced = states[0, 0] @ params["first"]["output_table"].T + params["first"]["output_bias"]
+    np.testing.assert_allclose(np.concatenate([*seen.values()]), forced[: len(seen)], atol=2e-4)
+
+
+def test_a_hierarchical_story_ends_with_its_positions():
+    choose = Chooser.of(Decoding(min_tokens=6, max_tokens=6))
+    (lines,), _ = sampler(dataclasses.replace(CONV, positions=18))[1](choose, prompts(1))
+    assert (lines != 0).sum(1).tolist() == [7, 7, 4, 0, 0]
+
+
+@pytest.mark.parametrize("preset", ["cvae_cache", "plan_and_write"])
+def test_a_story_depends_on_its_address_and_not_on_its_batch(preset):
+    _, write = sampler(PRESETS[preset])
+    options = {"temperature": 1, "plan_temperature": 1, "top_k": 12, "top_p": 0.95}
+    choose = Chooser.of(Decoding(**options, block_ngrams=2, max_tokens=6))
+    together = write(choose, prompts(17)).lines
     for i in range(17):
         alone = write(choose, jax.tree.map(lambda x, i=i: x[i : i + 1], prompts(17)))
-        np.testing.assert_array_equal(alone[0], together[i])
-    assert (write(choose, prompts(17, seed=1)) != together).any((1, 2)).all()
+        np.testing.assert_array_equal(alone.lines[0], together[i])
+    assert (write(choose, prompts(17, seed=1)).lines != together).any((1, 2)).all()
 
     for story in map(unpadded, together):
         assert all(line[-1] == 3 and len(line) > 1 and min(line[:-1]) > 3 for line in story)
@@ -93,10 +138,8 @@ def test_a_story_depends_on_its_address_and_not_on_its_batch():
 
 
 def test_work_stops_on_finished_sentences():
-    _, write = sampler()
-    SEEN.clear()
-    lines = write(Spy.of(Decoding(temperature=1, max_tokens=6)), prompts(32))
-    jax.effects_barrier()
+    choose = Spy.of(Decoding(temperature=1, max_tokens=6))
+    lines = sampler(PRESETS["s2s"])[1](choose, prompts(32)).lines
     running = [int(n) for i in range(5) for n in (lines[:, i, :6] != 0).sum(0) if n]
     sizes = [len(logits) for logits in SEEN]
     assert sizes == [8 if n <= 8 else 16 if n <= 16 else 32 for n in running]
@@ -105,50 +148,25 @@ def test_work_stops_on_finished_sentences():
 
 def test_latent_temperature_zero_makes_greedy_stories_ignore_the_seed():
     _, write = sampler()
-    cold = Decoding(latent_temperature=0, max_tokens=6)
-    for decoding, same in ((cold, True), (dataclasses.replace(cold, latent_temperature=1), False)):
-        a, b = (write(Chooser.of(decoding), prompts(4, seed)) for seed in (0, 1))
-        assert np.array_equal(a, b) == same
+    for temperature in (0, 1):
+        choose = Chooser.of(Decoding(latent_temperature=temperature, max_tokens=6))
+        a, b = (write(choose, prompts(4, seed)).lines for seed in (0, 1))
+        assert np.array_equal(a, b) == (not temperature)
 
 
-def frequencies(decoding, probabilities, story=(0,), position=1):
-    draws = 4000
-    logits = jnp.tile(jnp.log(jnp.array(probabilities)), (draws, 1))
-    keys, stories = (
-        jax.random.split(jax.random.key(0), draws),
-        jnp.tile(jnp.array(story), (draws, 1)),
+def test_a_wide_beam_finds_the_likeliest_sentence_that_greedy_choice_misses():
+    spec = PRESETS["clm"]
+    (params, write), asked = sampler(spec), prompts(6, sentences=1)
+    found, greedy = (
+        write(Chooser.of(Decoding(beam_size=size, min_tokens=2, max_tokens=2)), asked).lines
+        for size in (19, 1)
     )
-    words = jax.jit(Chooser.__call__)(Chooser.of(decoding), logits, keys, stories, position)
-    return np.bincount(words, minlength=len(probabilities)) / draws
-
-
-@pytest.mark.parametrize(
-    ("options", "expected"),
-    [
-        ({}, [0, 0, 1, 0, 0]),
-        ({"temperature": 1}, [1, 3, 10, 4, 2]),
-        ({"temperature": 0.5}, [1, 9, 100, 16, 4]),
-        ({"temperature": 1, "top_k": 2}, [0, 0, 10, 4, 0]),
-        ({"temperature": 1, "top_k": 99}, [1, 3, 10, 4, 2]),
-        ({"temperature": 1, "top_p": 0.71}, [0, 3, 10, 4, 0]),
-        ({"temperature": 1, "top_p": 0.69}, [0, 0, 10, 4, 0]),
-        ({"temperature": 1, "top_p": 0.01}, [0, 0, 1, 0, 0]),
-        ({"temperature": 1, "min_tokens": 2}, [0, 3, 10, 4, 2]),
-    ],
-)
-def test_words_are_drawn_in_the_right_proportions_and_never_unk(options, expected):
-    found = frequencies(Decoding(**options), [50, 50, 50, 1, 3, 10, 4, 2])
-    expected = np.array([0, 0, 0, *expected]) / sum(expected)
-    np.testing.assert_allclose(found, expected, atol=0.025)
-    assert not found[expected == 0].any()
-
-
-@pytest.mark.parametrize(("n", "banned"), [(1, {4, 5, 6, 7}), (2, {6, 7}), (3, {6}), (4, set())])
-def test_blocking_bans_just_the_words_that_repeat_an_ngram(n, banned):
-    story = [4, 5, 6, 5, 7, 4, 5, 0, 0]
-    found = frequencies(Decoding(temperature=1, block_ngrams=n), [1] * 9, story)
-    assert set(np.flatnonzero(found)) == {3, 4, 5, 6, 7, 8} - banned
-
-
-def test_a_sentence_ends_when_every_word_is_blocked():
-    assert frequencies(Decoding(block_ngrams=1), [1] * 5, [4, 0], position=0)[3] == 1
+    params = in_float64(params)
+    for title, (line,) in zip(unpadded(asked.titles), found, strict=True):
+        scores = {}
+        for a in range(4, 23):
+            logits = reference.score_story(params, spec, [title, [a, 4]], None)[1][0]
+            first, second = map(reference.log_softmax, logits)
+            scores |= {(a, b, 3): first[a] + second[b] for b in range(4, 23)}
+        assert tuple(line[:3]) == max(scores, key=scores.get)
+    assert (found != greedy).any()

@@ -9,39 +9,63 @@ import optax
 import pytest
 
 from storyvae.data.corpus import Split
-from storyvae.models.writer import Writer
+from storyvae.models.build import build
+from storyvae.models.folder import Description
 from storyvae.runtime import devices
 from storyvae.sampling.choice import Chooser
 from storyvae.sampling.sampler import Prompts, make_sampler
 from storyvae.spec import Decoding, Execution, TrainSpec
-from storyvae.training import schedules
 from storyvae.training.feed import Feed
+from storyvae.training.schedules import Schedules
 from storyvae.training.step import initial_state, make_train_step
-from tests.helpers import PLAIN, SPEC, assert_trees_close, random_params, random_stories
+from tests.helpers import (
+    CONV,
+    PLAIN,
+    PRESETS,
+    SPEC,
+    WORDS,
+    assert_trees_close,
+    random_params,
+    random_stories,
+)
 
-TRAIN = TrainSpec(steps=8, batch_size=4, learning_rate=0.01, clip_norm=2, negatives=3)
+TRAIN = TrainSpec(
+    steps=8,
+    batch_size=4,
+    learning_rate=0.01,
+    clip_norm=2,
+    negatives=3,
+    word_dropout=0.2,
+    dropout=0.1,
+)
 SPLIT = Split.pack(random_stories(0, [6, 3, 6, 5, 6, 2, 6], longest=4))
 
 
 @functools.cache
 def compiled(spec=TRAIN):
-    return make_train_step(Writer(SPEC, PLAIN), spec)
+    return make_train_step(build(SPEC, PLAIN), spec)
 
 
 @functools.cache
-def start():
-    return jax.device_get(initial_state(SPEC, 0))._replace(params=random_params(SPEC, 0.3))
+def start(spec=TRAIN):
+    return jax.device_get(initial_state(SPEC, spec))._replace(params=random_params(SPEC, 0.3))
+
+
+def feed(model=SPEC, spec=TRAIN):
+    return Feed(SPLIT, WORDS, Description(model, WORDS, 5), spec)
 
 
 def take(spec=TRAIN, state=None, steps=1, width=1):
-    state = state or start()
-    batch = Feed(SPLIT, spec, SPEC.vocab_size).training(int(state.step), steps, width)
+    state = state or start(spec)
+    batch = feed(spec=spec).training(int(state.step), steps, width)
     return jax.device_get(compiled(spec)(devices.replicate(state), batch)[:2])
 
 
 def test_the_update_is_clipping_then_adam():
     state, metrics = take()
-    clipped = jax.tree.map(lambda mean: 10 * mean, state.adam.mu)  # Adam's first mean is g / 10.
+    clipped = jax.tree.map(
+        lambda mean: 10 * mean, state.optimizer.mu
+    )  # Adam's first mean is g / 10.
     assert metrics["gradient_norm"][0] > 2
     assert optax.tree.norm(clipped) == pytest.approx(2, rel=1e-4)
     adam = optax.adam(0.01)
@@ -57,7 +81,7 @@ def test_the_logged_loss_is_the_sum_of_its_parts():
 
 def test_accumulating_gives_the_same_update():
     (whole, a), (parts, b) = take(), take(dataclasses.replace(TRAIN, accumulate=2))
-    assert_trees_close((parts.adam.mu, b), (whole.adam.mu, a), rtol=1e-4, atol=1e-7)
+    assert_trees_close((parts.optimizer.mu, b), (whole.optimizer.mu, a), rtol=1e-4, atol=1e-7)
 
 
 def test_several_steps_a_dispatch_are_the_same_steps():
@@ -73,33 +97,47 @@ def test_a_non_finite_step_changes_nothing_and_is_counted(poison):
     before.params["recognition"]["out"]["bias"][:] = poison
     after, metrics = take(state=before)
     jax.tree.map(
-        np.testing.assert_array_equal, (after.params, after.adam), (before.params, before.adam)
+        np.testing.assert_array_equal,
+        (after.params, after.optimizer),
+        (before.params, before.optimizer),
     )
     assert (after.step, after.bad_steps, metrics["bad_steps"][0]) == (2, 1, 1)
+
+
+def test_nesterovs_first_update_looks_one_step_ahead():
+    spec = dataclasses.replace(TRAIN, optimizer="nesterov")
+    clipped = jax.tree.map(lambda mean: 10 * mean, take()[0].optimizer.mu)
+    expected = jax.tree.map(lambda p, g: p - 0.01 * 1.99 * g, start().params, clipped)
+    assert_trees_close(take(spec)[0].params, expected, atol=1e-6)
 
 
 def test_schedules():
     spec = TrainSpec(
         10, 1, learning_rate=1, warmup_fraction=0.2, decay_fraction=0.4, kl_anneal_fraction=0.4
     )
-    steps = np.arange(10)
-    np.testing.assert_allclose(schedules.kl_weight(steps, spec), [0, 0.25, 0.5, 0.75] + [1] * 6)
-    np.testing.assert_allclose(
-        schedules.learning_rate(steps, spec), [0.5] + [1] * 6 + [0.75, 0.5, 0.25]
-    )
-    longer = schedules.extended(dataclasses.replace(spec, steps=100), planned_steps=10)
-    np.testing.assert_allclose(schedules.kl_weight(steps, longer), schedules.kl_weight(steps, spec))
-    assert schedules.kl_weight(0, dataclasses.replace(spec, kl_anneal_fraction=0)) == 1
+
+    def kl_weights(**changes):
+        return Schedules(dataclasses.replace(spec, **changes), 10).kl_weight(np.arange(10))
+
+    rates = Schedules(spec, 10).learning_rate(np.arange(10))
+    np.testing.assert_allclose(rates, [0.5] + [1] * 6 + [0.75, 0.5, 0.25])
+    np.testing.assert_allclose(kl_weights(), [0, 0.25, 0.5, 0.75] + [1] * 6)
+    np.testing.assert_allclose(kl_weights(steps=100), kl_weights())
+    np.testing.assert_allclose(kl_weights(kl_cycles=2), [0, 0.5, 1, 1, 1] * 2)
+    np.testing.assert_allclose(kl_weights(kl_anneal_fraction=0), 1)
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_the_step_and_the_sampler_lower_for_accelerators_with_no_host_calls(platform):
-    writer = Writer(SPEC, Execution.for_platform(platform, "bfloat16"))
+@pytest.mark.parametrize("spec", [SPEC, PRESETS["plan_cvae"], CONV], ids=["cache", "plan", "conv"])
+def test_the_step_and_the_sampler_lower_for_accelerators_with_no_host_calls(spec, platform):
+    model = build(spec, Execution.for_platform(platform, "bfloat16"))
+    state = jax.eval_shape(lambda: initial_state(spec, TRAIN))
     choose = Chooser.of(Decoding(temperature=1, top_k=5, top_p=0.9, block_ngrams=3, max_tokens=6))
-    prompts = devices.split(Prompts(np.ones((16, 7), np.int32), np.ones((16, 3), np.int32)))
+    shapes = (8, 7), (8, 3), (8, 5, 7), (8, 5)
+    prompts = devices.split(Prompts(*(np.ones(shape, np.int32) for shape in shapes)))
     for program, arguments in (
-        (make_train_step(writer, TRAIN), (start(), Feed(SPLIT, TRAIN, 23).training(0))),
-        (make_sampler(writer, 5), ((start().params, choose), prompts)),
+        (make_train_step(model, TRAIN), (state, feed(spec).training(0))),
+        (make_sampler(model), ((state.params, choose), prompts)),
     ):
         exported = jax.export.export(jax.jit(program), platforms=[platform])(*arguments)
         assert exported.platforms == (platform,)

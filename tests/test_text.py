@@ -1,4 +1,5 @@
 import csv
+import re
 
 import pytest
 from hypothesis import given
@@ -6,6 +7,7 @@ from hypothesis import strategies as st
 from nltk.tokenize import NLTKWordTokenizer
 
 from storyvae.text.display import readable
+from storyvae.text.sentences import split_sentences
 from storyvae.text.tokens import split_words, tokenize
 from storyvae.text.vocabulary import Vocabulary
 from tests.helpers import DEMO
@@ -72,3 +74,50 @@ def test_vocabulary_is_ordered_by_count_and_learns_case():
 @pytest.mark.parametrize("text", ["", " \t", "\u200b"])
 def test_blank_text_has_no_tokens(text):
     assert tokenize(text) == []
+
+
+@given(
+    st.lists(st.sampled_from(["can", "not", "Gon", "na", "wanna", "a", "7", "-"]), max_size=4),
+    st.sampled_from(["", *".,;:!?"]),
+)
+def test_the_shortcut_for_plain_words_agrees_with_nltk(parts, mark):
+    assert split_words("".join(parts) + mark) == NLTKWordTokenizer().tokenize("".join(parts) + mark)
+
+
+def test_a_speech_that_began_in_an_earlier_line_closes():
+    assert readable(split_words('So we left."')) == 'So we left."'
+
+
+STORIES = [
+    "Mr. Lee met Dr. Patel at 5 p.m. on Friday.|They paid $3.50.|Was it enough?|No!",
+    "She moved to the U.S.|It was cold.|J. K. Smith lives at No. 7 on Elm St.|He is old.",
+    'She said, "Stop. Do not go."|He went.|"Help!" she cried.|"Why?" Tom asked.|"No."|The end.',
+    '"Is it far?"|The driver said nothing.|(It was.)|So was I.|Bob waited... and waited...|Rain.',
+    "1. Buy eggs, milk, etc. for the cake.|2. Bake it!!|It's the boys'.|Done. :)",
+]
+
+
+@pytest.mark.parametrize("story", STORIES)
+def test_sentences_respect_abbreviations_and_quotes(story):
+    curly = re.sub(r'"(.*?)"', "\u201c\\1\u201d", story)
+    tokenised = "|".join(" ".join(NLTKWordTokenizer().tokenize(s)) for s in story.split("|"))
+    for text in (story, curly, tokenised):
+        assert split_sentences(text.replace("|", " ")) == text.split("|")
+
+
+def test_lines_paragraphs_and_long_speeches_are_split():
+    assert split_sentences("Rain\n\nit fell\nall day\nWe hid. we slept") == [
+        "Rain",
+        "it fell all day",
+        "We hid.",
+        "we slept",
+    ]
+    speech = ['"Listen.', *["It goes on."] * 30, 'Stop."', "He did."]
+    assert split_sentences(" ".join(speech)) == speech
+
+
+@given(st.text("aA .!?\"'`\n\u201c\u201d)1"))
+def test_splitting_changes_only_white_space(text):
+    sentences = split_sentences(text)
+    assert all(sentences)
+    assert " ".join(sentences) == " ".join(text.split())

@@ -23,10 +23,24 @@ def require(values: flags.FlagValues, *names: str) -> None:
             raise UserError(f"--{name} is missing. {values[name].help}")
 
 
-def define_encoding(values: flags.FlagValues) -> None:
+def define_reading(values: flags.FlagValues) -> None:
     flags.DEFINE_string(
         "encoding", "utf-8", "The text encoding of the input tables and lists.", values
     )
+    flags.DEFINE_string(
+        "title_column",
+        None,
+        "The column of titles, or first_sentence for untitled stories. Default: title or prompt.",
+        values,
+    )
+    flags.DEFINE_string(
+        "story_column", None, "The column of stories. Default: story, or sentence1 onwards.", values
+    )
+
+
+def reading(values: flags.FlagValues) -> dict[str, str]:
+    """The flags of `define_reading`, as the readers' keywords."""
+    return {name: values[name].value for name in ("encoding", "title_column", "story_column")}
 
 
 def define_hosts(values: flags.FlagValues) -> None:

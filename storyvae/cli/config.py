@@ -4,12 +4,20 @@ import dataclasses
 import importlib.util
 import pathlib
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from absl import flags
 from ml_collections import ConfigDict, config_flags
 
 from storyvae.errors import UserError
-from storyvae.spec import Execution, ModelSpec, TrainSpec
+from storyvae.spec import AnySpec, Decoding, Execution, TrainSpec, model_spec
+
+
+class Specs(NamedTuple):
+    model: AnySpec
+    train: TrainSpec
+    execution: Execution
+    decoding: Decoding
 
 
 def read_config(choice: str, overrides: Sequence[str] = ()) -> ConfigDict:
@@ -43,7 +51,7 @@ def read_config(choice: str, overrides: Sequence[str] = ()) -> ConfigDict:
     return values.config
 
 
-def specs(config: ConfigDict, platform: str) -> tuple[ModelSpec, TrainSpec, Execution]:
+def specs(config: ConfigDict, platform: str) -> Specs:
     try:
         chosen = {
             name: value for name, value in config.get("execution", {}).items() if value is not None
@@ -51,7 +59,8 @@ def specs(config: ConfigDict, platform: str) -> tuple[ModelSpec, TrainSpec, Exec
         execution = dataclasses.replace(
             Execution.for_platform(platform, config.precision), **chosen
         )
-        return ModelSpec(**config.model), TrainSpec(**config.train), execution
+        model, decoding = model_spec(dict(config.model)), Decoding(**config.get("decoding", {}))
+        return Specs(model, TrainSpec(**config.train), execution, decoding)
     except (TypeError, AttributeError) as error:
         raise UserError(
             f"the config has a wrong field ({error}); start from configs/rocstories.py."

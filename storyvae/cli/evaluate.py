@@ -25,12 +25,12 @@ def define_flags(values: flags.FlagValues) -> None:
         values, "references", "Name the table of human stories that the titles came from."
     )
     flags.DEFINE_bool("json", False, "Print one JSON object.", values)
-    common.define_encoding(values)
+    common.define_reading(values)
 
 
 def run(values: flags.FlagValues) -> None:
     common.require(values, "stories", "references")
-    scores = overlap.score(*_matched(values.stories, values.references, values.encoding))
+    scores = overlap.score(*_matched(values.stories, values.references, common.reading(values)))
     if values.json:
         print(json.dumps(scores))
         return
@@ -47,7 +47,7 @@ def run(values: flags.FlagValues) -> None:
 
 
 def _matched(
-    stories_path: str, references_path: str, encoding: str
+    stories_path: str, references_path: str, reading: dict[str, str]
 ) -> tuple[list[list[str]], list[list[str]]]:
     """The tokens of each story and of its reference."""
     from storyvae.data.readers import read_stories
@@ -55,11 +55,9 @@ def _matched(
     from storyvae.text.tokens import tokenize
 
     references: dict[str, str] = {}
-    for row in read_stories(references_path, encoding):
+    for row in read_stories(references_path, **reading):
         if row.id in references:
             raise UserError(f"{row.where} repeats the id {row.id!r}; give each reference its own.")
-        if not all(row.sentences):
-            raise UserError(f"{row.where} has an empty sentence; fill it in, or remove the row.")
         references[row.id] = " ".join(row.sentences)
 
     stories: dict[tuple[str, int], str] = {}

@@ -2,7 +2,8 @@
 
 Writes stories, in the order of the titles. With --out they go to a JSON Lines file, and a job that
 was killed resumes when run again. Without it they are printed. A story depends on --seed and its
-title's position, not on --batch_size.
+title's position, not on --batch_size. A decoding flag that is left out takes the model's own
+setting, which its model.json holds.
 """
 
 import contextlib
@@ -26,6 +27,9 @@ _DECODING_HELP = {
     "block_ngrams": "Never repeat a run of this many tokens in a story. 0: off.",
     "min_tokens": "The fewest tokens in a sentence.",
     "max_tokens": "The most tokens in a sentence.",
+    "beam_size": "Search this many beams for each sentence. 1: off.",
+    "plan_temperature": "0 takes the likeliest keyword; above 0 samples.",
+    "sentences": "Write exactly this many sentences. 0: as the training stories had.",
 }
 
 
@@ -35,7 +39,11 @@ def define_flags(values: flags.FlagValues) -> None:
     common.define_path(
         values,
         "titles",
-        "A .csv or .tsv table with a storytitle column, or a text file with one title a line.",
+        "Any file that `prepare` reads, or a text file with one title a line.",
+    )
+    flags.DEFINE_string("opening", "", "Sentences for each story to go on from.", values)
+    flags.DEFINE_list(
+        "keywords", [], "A word for each sentence. The planner fills blanks and the rest.", values
     )
     common.define_path(values, "out", "The JSON Lines file to write.")
     flags.DEFINE_bool("overwrite", False, "Replace --out if it exists.", values)
@@ -50,43 +58,43 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_enum("precision", PRECISIONS[0], PRECISIONS, "Of the matrix products.", values)
     for name, default in dataclasses.asdict(Decoding()).items():
         parser = flags.FloatParser() if isinstance(default, float) else flags.IntegerParser()
-        flags.DEFINE(parser, name, default, _DECODING_HELP[name], values)
-    common.define_encoding(values)
+        flags.DEFINE(parser, name, None, _DECODING_HELP[name], values)
+    common.define_reading(values)
     common.define_hosts(values)
 
 
 def run(values: flags.FlagValues) -> None:
     if (values.title is None) == (values.titles is None):
         raise UserError('give either --title="Lake fun" or --titles=FILE.')
-    decoding = Decoding(**{name: getattr(values, name) for name in _DECODING_HELP})
-    request = Request(decoding, values.seed, values.samples, values.batch_size)
+    options = {name: x for name in _DECODING_HELP if (x := getattr(values, name)) is not None}
 
     import jax
     from tqdm import tqdm
 
-    from storyvae.api import SHIPPED_MODEL
     from storyvae.data.readers import Row, read_titles
-    from storyvae.models.folder import read_model
+    from storyvae.models.folder import SHIPPED_MODEL, read_model
     from storyvae.runtime import checkpoints, devices
-    from storyvae.sampling.narrator import Narrator, rows_of, unknown_words_notice
+    from storyvae.sampling.narrator import Narrator
     from storyvae.sampling.output import ResumableOutput
+    from storyvae.sampling.prompts import rows_of
 
     def rows() -> Iterable[Row]:  # Read anew for each pass, so memory does not grow with the file.
         return (
             rows_of([values.title])
             if values.titles is None
-            else read_titles(values.titles, values.encoding)
+            else read_titles(values.titles, **common.reading(values))
         )
 
     output = None if values.out is None else ResumableOutput(values.out, values.overwrite)
     common.start_jax(values)
     model = read_model(SHIPPED_MODEL if values.model is None else values.model)
-    narrator = Narrator(
-        model.description,
-        model.params,
-        Execution.for_platform(jax.default_backend(), values.precision),
+    request = Request(
+        model.description.decoding.changed(**options),
+        *(values.seed, values.samples, values.batch_size, values.opening, tuple(values.keywords)),
     )
-    count, notice = unknown_words_notice(narrator, rows())
+    execution = Execution.for_platform(jax.default_backend(), values.precision)
+    narrator = Narrator(model.description, model.params, execution)
+    count, notice = narrator.check(rows(), request)
     speaks, total = devices.is_first_host(), count * request.samples
     if notice and speaks:
         _LOG.warning(notice)
@@ -94,10 +102,12 @@ def run(values: flags.FlagValues) -> None:
     if output is None:
         for batch in narrator.batches(rows(), count, request):
             for story in batch if speaks else ():
-                print(story if total == 1 else f"{story.title}\n{story}\n", flush=True)
+                text = f"Plan: {', '.join(story.plan)}\n{story}" if story.plan else story
+                print(text if total == 1 else f"{story.title}\n{text}\n", flush=True)
         return
 
-    job = hashlib.sha256(repr((decoding, request.seed, request.samples, values.precision)).encode())
+    settings = dataclasses.replace(request, batch_size=1), values.precision
+    job = hashlib.sha256(repr(settings).encode())
     job.update(str(checkpoints.checksum(model.params)).encode())
     for row in rows():
         job.update(repr((row.id, row.title)).encode())

@@ -2,8 +2,10 @@
 
 Trains a model. Run the same command again to resume. SIGTERM and Ctrl-C save and stop.
 
-presets: cvae_cache, cvae, as2s_cache, as2s
+presets: cvae_cache, cvae, as2s_cache, as2s, cont_as2s, clm, hierarchical,
+         plan_cvae, plan_cvae_direct, plan_and_write, cont_cvae, s2s
 scales:  tiny (seconds), small (a laptop), paper (an accelerator)
+files:   rocstories (the default), writingprompts; as in --config=writingprompts:clm,small
 
 Any field of the config can be set, as in --config.train.steps=1000,
 --config.train.batch_size=32 (stories, over all devices),
@@ -17,7 +19,7 @@ from storyvae.cli import common
 from storyvae.types import Params
 
 TAKES_OVERRIDES = True
-_SHOWN_TITLES = 3
+_SHOWN_TITLES, _SHOWN_SENTENCES = 3, 5
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -30,6 +32,9 @@ def define_flags(values: flags.FlagValues) -> None:
     common.define_path(values, "data", "Name a folder made by `storyvae prepare`.")
     common.define_path(
         values, "workdir", "Name a folder, local or gs://, for checkpoints and logs."
+    )
+    common.define_path(
+        values, "init_from", "Start from this model's weights and words: a folder, or `shipped`."
     )
     flags.DEFINE_bool("print_config", False, "Print the config, and do not train.", values)
     flags.DEFINE_bool("show_samples", True, "Print a few stories after each validation.", values)
@@ -50,34 +55,36 @@ def run(values: flags.FlagValues, overrides: list[str]) -> int:
     import numpy as np
 
     from storyvae.data.corpus import Corpus
+    from storyvae.models.folder import SHIPPED_MODEL, read_model
     from storyvae.runtime import devices
     from storyvae.spec import Request
     from storyvae.text.display import readable
     from storyvae.training.loop import Trainer
+    from storyvae.training.start import describe
     from storyvae.types import UNK
 
     corpus = Corpus.open(values.data)
     common.start_jax(values)
-    model, train, execution = specs(config, jax.default_backend())
-    trainer = Trainer(model, train, execution, corpus, values.workdir)
+    model, train, execution, decoding = specs(config, jax.default_backend())
+    source = None
+    if values.init_from:
+        source = read_model(SHIPPED_MODEL if values.init_from == "shipped" else values.init_from)
+    description = describe(model, decoding, corpus, source)
+    trainer = Trainer(description, train, execution, corpus, values.workdir, source)
 
     def show_samples(params: Params) -> None:
-        from storyvae.sampling.narrator import Narrator, rows_of
+        from storyvae.sampling.narrator import Narrator
+        from storyvae.sampling.prompts import rows_of
 
-        lines = corpus.valid.padded(
-            np.arange(min(_SHOWN_TITLES, corpus.valid.size)),
-            corpus.valid.shape,
-            len(corpus.vocabulary),
-        )
-        titles = [
-            readable(corpus.vocabulary.decode(i for i in line if i != UNK)) or "?"
-            for line in lines[:, 0]
-        ]
-        for batch in Narrator(trainer.description, params, execution).batches(
-            rows_of(titles), len(titles), Request()
-        ):
+        valid, words = corpus.valid, corpus.vocabulary
+        lines = valid.padded(np.arange(min(_SHOWN_TITLES, valid.size)), valid.shape, len(words))
+        titles = [readable(words.decode(line[line != UNK])) or "?" for line in lines[:, 0]]
+        request = Request(decoding.changed(sentences=min(description.sentences, _SHOWN_SENTENCES)))
+        narrator = Narrator(description, params, execution)
+        for batch in narrator.batches(rows_of(titles), len(titles), request):
             for story in batch if devices.is_first_host() else ():
-                print(f"  {story.title}: {story}", flush=True)
+                plan = f" [{', '.join(story.plan)}]" if story.plan else ""
+                print(f"  {story.title}{plan}: {story}", flush=True)
 
     stopped_by = trainer.run(show_samples if values.show_samples else None)
     return 128 + stopped_by if stopped_by else 0

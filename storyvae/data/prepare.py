@@ -1,113 +1,195 @@
-"""From tables of stories to a prepared folder: split, tokenise, count and pack."""
+"""From files of stories to a prepared folder: survey, split, build, tokenise and pack."""
 
-import csv
+import contextlib
+import dataclasses
+import functools
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
-from typing import Any
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
 from etils import epath
 from tqdm import tqdm
 
 from storyvae import files
-from storyvae.data.corpus import Split, shuffled, write_vocabulary
-from storyvae.data.readers import OFFICIAL_COLUMNS, Row, checked_words, read_stories
-from storyvae.data.rocstories import load_splits
+from storyvae.data.chunks import Chunk, chunks_of, tokenize_chunk
+from storyvae.data.corpus import write_vocabulary
+from storyvae.data.entries import Entry, Notes, Reading, has_words
+from storyvae.data.holdout import hold_out, title_key
+from storyvae.data.limits import checked_lines, looks_too_long
+from storyvae.data.packing import Numbering, SplitWriter
+from storyvae.data.readers import read_entries
+from storyvae.data.textfiles import FAIRSEQ_NAME, without_partners
+from storyvae.data.workers import parallel_map
 from storyvae.errors import UserError
-from storyvae.text.vocabulary import SPECIALS, Vocabulary
-from storyvae.types import UNK
+from storyvae.text.vocabulary import SPECIALS, Vocabulary, WordCounts
 
 SPLITS = ("train", "valid", "test")
+_CHECKED_IN_FULL = 500  # Stories that the quick pass tokenises.
+
+Item = TypeVar("Item")
+
+
+class _Survey(NamedTuple):
+    """What a quick pass learns of one flag's files. A bad file is refused during it."""
+
+    keys: list[str]  # Of each story's title.
+    ids_repeat: bool
+    is_split: bool
+
+
+class _Part(NamedTuple):
+    """A split, as places among the stories of one flag's files."""
+
+    source: str
+    places: Sequence[int]
 
 
 def prepare(
-    sources: Mapping[str, Sequence[str]], out: str, seed: int = 0, encoding: str = "utf-8"
+    sources: Mapping[str, Sequence[str]],
+    out: str,
+    seed: int = 0,
+    encoding: str = "utf-8",
+    *,
+    title_column: str | None = None,
+    story_column: str | None = None,
+    cut: bool = False,
 ) -> dict[str, Any]:
     """Writes the folder `out`, and returns what its corpus.json records."""
-    with files.new_folder(out) as folder:
-        for paths in sources.values():  # A quick pass, so that a bad file is refused at once.
-            for path in paths:
-                sum(1 for _ in read_stories(path, encoding))
-        given = load_splits(sources, encoding)
-        rows = _hold_out({name: _with_unique_ids(split) for name, split in given.items()}, seed)
-        words = {name: _tokenize(rows[name], name) for name in SPLITS if name in rows}
-        vocabulary = Vocabulary.build(
-            (story[0] for story in words["train"]),
-            (sentence for story in words["train"] for sentence in story[1:]),
+    reading = Reading(encoding, title_column, story_column)
+    cut = cut or _is_writingprompts(sources)
+    with files.new_folder(out) as folder, tempfile.TemporaryDirectory(dir=folder) as scratch:
+        surveys = {name: _survey(name, paths, reading, cut) for name, paths in sources.items()}
+        parts = _parts(surveys, seed)
+        dataset = _build(sources, surveys, reading, scratch)
+        total = sum(len(part.places) for part in parts.values())
+        chunks = (
+            chunk
+            for name, part in parts.items()
+            for chunk in chunks_of(name, dataset.entries(part.source, part.places))
         )
-        write_vocabulary(folder, vocabulary)
+        writers = {name: SplitWriter(name, folder, epath.Path(scratch)) for name in parts}
+        vocabulary, splits = _pack(chunks, total, writers, folder, cut, reading.notes)
 
-        splits = {}
-        for name, stories in words.items():
-            split = Split.pack([[vocabulary.encode(line) for line in story] for story in stories])
-            split.save(folder, name)
-            splits[name] = _describe(split, stories)
-            if name != "train":
-                _write_table(folder / f"{name}.csv", rows[name])
+        titles = {name: [surveys[s].keys[i] for i in places] for name, (s, places) in parts.items()}
         record = {
-            "fingerprint": _fingerprint(splits),
+            "fingerprint": hashlib.sha256(json.dumps(splits).encode()).hexdigest()[:16],
             "split_seed": None if "valid" in sources else seed,
             "words": len(vocabulary) - len(SPECIALS),
             "splits": splits,
+            "most_sentences": {name: writer.most_sentences for name, writer in writers.items()},
+            "shared_stories": _shared({name: writer.digests for name, writer in writers.items()}),
+            "shared_titles": _shared(titles),
+            "notes": [
+                {"what": what, "count": count, "first": where}
+                for what, (count, where) in reading.notes.items()
+            ],
         }
         files.write_record(folder / "corpus.json", "corpus", **record)
     return record
 
 
-def _with_unique_ids(rows: list[Row]) -> list[Row]:
-    """Ids repeat when several files each number their rows. Then each gains its position."""
-    if len({row.id for row in rows}) == len(rows):
-        return rows
-    return [row._replace(id=f"{row.id}#{i}") for i, row in enumerate(rows, 1)]
+def _is_writingprompts(sources: Mapping[str, Sequence[str]]) -> bool:
+    return any(FAIRSEQ_NAME.search(path) for paths in sources.values() for path in paths)
 
 
-def _hold_out(rows: dict[str, list[Row]], seed: int) -> dict[str, list[Row]]:
+def _progress(items: Iterable[Item] | None, what: str, total: int | None = None) -> "tqdm[Item]":
+    return tqdm(items, what, total, leave=False, unit=" stories", disable=None)
+
+
+def _usable(paths: Sequence[str], reading: Reading) -> Iterator[Entry]:
+    """The stories that have both a title and a text."""
+    for path in without_partners(paths):
+        usable, lack = False, ""
+        for entry in read_entries(path, reading):
+            if has_words(entry.title) and entry.has_story():
+                usable = True
+                yield entry
+            else:
+                lack = "story" if has_words(entry.title) else "title"
+                reading.notes.add(f"rows skipped for having no {lack}", entry.where)
+        if not usable:
+            raise UserError(
+                f"{path} has no {lack} in its rows; give a file with titles and stories."
+            )
+
+
+def _survey(name: str, paths: Sequence[str], reading: Reading, cut: bool) -> _Survey:
+    keys, ids, is_split = [], set(), True
+    for entry in _progress(_usable(paths, reading), f"Checking {name}"):
+        if not cut and (len(keys) < _CHECKED_IN_FULL or looks_too_long(entry)):
+            checked_lines(entry)  # The workers check every story, but only after the build.
+        keys.append(title_key(entry.title))
+        ids.add(entry.id)
+        is_split &= entry.is_split
+    return _Survey(keys, len(ids) < len(keys), is_split)
+
+
+def _parts(surveys: Mapping[str, _Survey], seed: int) -> dict[str, _Part]:
     """Without a validation file, takes a tenth of training for each missing split."""
-    if "valid" in rows:
-        return rows
-    stories, wanted = rows["train"], [name for name in SPLITS[1:] if name not in rows]
-    if len(stories) <= len(wanted):
-        raise UserError(
-            f"--train holds {len(stories)} stories, too few to split; add more, or give --valid."
-        )
-    tenth = max(1, round(len(stories) / 10))
-    parts = np.split(shuffled(len(stories), seed), tenth * np.arange(1, len(wanted) + 1))
-    named = zip([*wanted, "train"], parts, strict=True)
-    return rows | {name: [stories[i] for i in sorted(part)] for name, part in named}
+    parts = {name: _Part(name, range(len(survey.keys))) for name, survey in surveys.items()}
+    if "valid" not in parts:
+        held = hold_out(surveys["train"].keys, [name for name in SPLITS if name not in parts], seed)
+        parts |= {name: _Part("train", places) for name, places in held.items()}
+    return {name: parts[name] for name in SPLITS if name in parts}
 
 
-def _tokenize(rows: Sequence[Row], name: str) -> list[list[list[str]]]:
-    return [
-        [
-            checked_words(text, f"{row.where}: {column}")
-            for column, text in zip(OFFICIAL_COLUMNS[1:], (row.title, *row.sentences), strict=True)
-        ]
-        for row in tqdm(rows, f"Tokenising {name}", unit=" stories", leave=False, disable=None)
-    ]
+def _build(
+    sources: Mapping[str, Sequence[str]],
+    surveys: Mapping[str, _Survey],
+    reading: Reading,
+    folder: str,
+) -> Any:
+    """Reads the files again, into a TFDS dataset from which any story can be fetched."""
+    from storyvae.data import builders  # Only now, so that refusals do not wait for TFDS.
+
+    def entries(name: str) -> Iterator[Entry]:
+        found = _usable(sources[name], dataclasses.replace(reading, notes=Notes()))
+        for i, entry in enumerate(_progress(found, f"Building {name}", len(surveys[name].keys)), 1):
+            # Ids repeat when several files each number their rows. Then each gains its position.
+            yield entry._replace(id=f"{entry.id}#{i}") if surveys[name].ids_repeat else entry
+
+    builder = builders.Stories
+    if _is_writingprompts(sources):
+        builder = builders.WritingPrompts
+    elif all(survey.is_split for survey in surveys.values()):
+        builder = builders.RocStories
+    splits = {name: (len(survey.keys), entries(name)) for name, survey in surveys.items()}
+    dataset = builder(splits=splits, data_dir=folder)
+    dataset.build()
+    return dataset
 
 
-def _describe(split: Split, stories: list[list[list[str]]]) -> dict[str, Any]:
-    return {
-        "stories": split.size,
-        "tokens": len(split.tokens) - (len(split.line_starts) - 1),
-        "unknown_tokens": int((split.tokens == UNK).sum()),
-        "longest_line": split.shape[1] - 1,
-        "fingerprint": _fingerprint(stories),
-    }
+def _pack(
+    chunks: Iterable[Chunk],
+    total: int,
+    writers: Mapping[str, SplitWriter],
+    folder: epath.Path,
+    cut: bool,
+    notes: Notes,
+) -> tuple[Vocabulary, dict[str, Any]]:
+    """Tokenises on every core, and writes the vocabulary and the splits."""
+    counts, numbering = WordCounts.of(), Numbering()
+    results = parallel_map(functools.partial(tokenize_chunk, cut=cut), chunks)
+    with _progress(None, "Tokenising", total) as progress, contextlib.closing(results):
+        for result in results:
+            writers[result.split].add(result, numbering)
+            counts.add(result.counts)
+            notes.merge(result.notes)
+            progress.update(len(result.story_lengths))
+    vocabulary = Vocabulary.from_counts(counts)
+    write_vocabulary(folder, vocabulary)
+    final_ids = numbering.final_ids(vocabulary)
+    return vocabulary, {name: writer.save(final_ids) for name, writer in writers.items()}
 
 
-def _fingerprint(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, ensure_ascii=False).lower().encode()).hexdigest()[:16]
-
-
-def _write_table(path: epath.Path, rows: Sequence[Row]) -> None:
-    """Held-out stories in the official layout, for `generate` and `evaluate`."""
-
-    def as_text(cell: str) -> str:  # A space keeps a spreadsheet from running it. Readers trim it.
-        return " " + cell if cell.startswith(tuple("=+-@")) else cell
-
-    with open(path, "w", encoding="utf-8", newline="") as file:
-        writer = csv.writer(file, quoting=csv.QUOTE_ALL)
-        writer.writerow(OFFICIAL_COLUMNS)
-        writer.writerows(map(as_text, (row.id, row.title, *row.sentences)) for row in rows)
+def _shared(splits: Mapping[str, Sequence[Item]]) -> dict[str, int]:
+    """For each split after the first, how many of its items an earlier split has too."""
+    seen: set[Item] = set()
+    shared = {}
+    for name, items in splits.items():
+        if seen:
+            shared[name] = sum(item in seen for item in items)
+        seen.update(items)
+    return shared

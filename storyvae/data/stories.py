@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator
 
 from storyvae import files
-from storyvae.data.readers import read_lines
+from storyvae.data.lines import read_lines
 from storyvae.errors import UserError
 
 
@@ -17,6 +17,7 @@ class Story:
     title: str
     sentences: tuple[str, ...]
     sample: int = 0  # Which of a title's stories this is, from 0.
+    plan: tuple[str, ...] = ()  # A keyword for each sentence, if the model plans.
 
     @property
     def story(self) -> str:

@@ -1,11 +1,11 @@
 """A model on disk: a workdir or an export. Either can be moved, and neither holds code."""
 
 import dataclasses
+import pathlib
 import zipfile
 import zlib
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from etils import epath
 from flax import traverse_util
@@ -13,27 +13,33 @@ from flax import traverse_util
 from storyvae import files
 from storyvae.data.corpus import read_vocabulary, write_vocabulary
 from storyvae.errors import UserError
-from storyvae.models.writer import init_params
+from storyvae.models.build import param_shapes
 from storyvae.runtime.checkpoints import Checkpoints
-from storyvae.spec import ModelSpec
+from storyvae.spec import AnySpec, Decoding, model_spec
 from storyvae.text.vocabulary import Vocabulary
 from storyvae.types import Params
 
+SHIPPED_MODEL = pathlib.Path(__file__).parents[1] / "shipped"
 _WEIGHTS = "weights.npz"
 
 
 class Description(NamedTuple):
     """All that a model is, but its weights."""
 
-    spec: ModelSpec
+    spec: AnySpec
     vocabulary: Vocabulary
-    sentences: int  # In a story.
+    sentences: int  # In a story. The most, if stories are open-ended.
+    decoding: Decoding = Decoding()  # Unless the user says otherwise.
 
     def write(self, folder: epath.Path, training: dict[str, Any] | None = None) -> None:
         write_vocabulary(folder, self.vocabulary)
-        spec = dataclasses.asdict(self.spec)
         files.write_record(
-            folder / "model.json", "model", model=spec, sentences=self.sentences, training=training
+            folder / "model.json",
+            "model",
+            model=dataclasses.asdict(self.spec),
+            sentences=self.sentences,
+            decoding=dataclasses.asdict(self.decoding),
+            training=training,
         )
 
     @classmethod
@@ -42,12 +48,11 @@ class Description(NamedTuple):
             raise UserError(
                 f"{folder} holds no model; name a workdir of `train` or a folder from `export`."
             )
-        record, vocabulary = (
-            files.read_record(folder / "model.json", "model"),
-            read_vocabulary(folder),
-        )
+        record = files.read_record(folder / "model.json", "model")
+        vocabulary = read_vocabulary(folder)
         try:
-            description = cls(ModelSpec(**record["model"]), vocabulary, int(record["sentences"]))
+            spec, decoding = model_spec(record["model"]), Decoding(**record.get("decoding", {}))
+            description = cls(spec, vocabulary, int(record["sentences"]), decoding)
         except (KeyError, TypeError):
             raise UserError(
                 f"{folder / 'model.json'} has unknown or missing fields; restore it, or "
@@ -75,7 +80,7 @@ def read_model(path: epath.PathLike) -> SavedModel:
         return SavedModel(description, _read_weights(folder / _WEIGHTS, description.spec), training)
     checkpoints = Checkpoints(folder)
     found = checkpoints.restore_first(
-        checkpoints.best_first(), {"params": _shapes(description.spec)}
+        checkpoints.best_first(), {"params": param_shapes(description.spec)}
     )
     if found is None:
         raise UserError(
@@ -101,11 +106,7 @@ def export_model(model: SavedModel, out: str, float16: bool = False) -> None:
         model.description.write(folder, model.training)
 
 
-def _shapes(spec: ModelSpec) -> Params:
-    return jax.eval_shape(lambda: init_params(spec, jax.random.key(0)))
-
-
-def _read_weights(path: epath.Path, spec: ModelSpec) -> Params:
+def _read_weights(path: epath.Path, spec: AnySpec) -> Params:
     try:
         with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
             weights = {name: archive[name].astype(np.float32) for name in archive.files}
@@ -113,7 +114,7 @@ def _read_weights(path: epath.Path, spec: ModelSpec) -> Params:
         raise UserError(
             f"{path} is damaged or holds more than plain arrays; export the model again."
         ) from None
-    expected = traverse_util.flatten_dict(_shapes(spec), sep="/")
+    expected = traverse_util.flatten_dict(param_shapes(spec), sep="/")
     if {name: w.shape for name, w in weights.items()} != {
         name: w.shape for name, w in expected.items()
     }:

@@ -1,12 +1,13 @@
-"""The objective (eq. 9) with the bag-of-words term, as sums that are divided once, later."""
+"""The objective (eq. 9) with its extra terms, as sums that are divided once, later."""
 
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from storyvae.models.writer import Writer, flatten_rows
-from storyvae.nn.softmax import Shortlist, cross_entropy
+from storyvae.models.build import Model
+from storyvae.models.forcing import Dropout, Stories
+from storyvae.nn.softmax import OutputLayer, Shortlist, cross_entropy
 from storyvae.types import EOS, PAD, Params
 
 
@@ -16,34 +17,42 @@ class LossSums(NamedTuple):
     reconstruction: Float[Array, ""]
     kl: Float[Array, ""]
     bag: Float[Array, ""]
+    plan: Float[Array, ""]
+    charged_kl: Float[Array, ""]  # The KL, with each sentence's raised to the free bits.
     sentences: Float[Array, ""]
     tokens: Float[Array, ""]  # EOS included.
 
     def total(self, kl_weight: Float[Array, ""] | float, bag_weight: float) -> Float[Array, ""]:
-        return self.reconstruction + kl_weight * self.kl + bag_weight * self.bag
+        return self.reconstruction + kl_weight * self.charged_kl + bag_weight * self.bag + self.plan
 
 
 def loss_sums(
-    writer: Writer,
+    model: Model,
     params: Params,
-    lines: Int[Array, "B L T"],
+    stories: Stories,
     noise: Float[Array, "B S Z"],
     shortlist: Shortlist | None = None,
+    dropout: Dropout | None = None,
+    free_bits: float = 0.0,
 ) -> LossSums:
-    """Scores stories under teacher forcing. A shortlist makes both softmaxes sampled ones."""
-    model, execution = writer.bind({"params": params}), writer.execution
-    forced = model(lines, noise)
-    targets = flatten_rows(lines[:, 1:])
-    present = targets[:, 0] != PAD
+    """Scores stories under teacher forcing. A shortlist makes every softmax a sampled one."""
+    bound, lines = model.bind({"params": params}), stories.lines
+    forced = bound(stories, noise, dropout)
 
-    states = flatten_rows(forced.states)
-    reconstruction = cross_entropy(
-        model.output, states, targets.reshape(-1, 1), execution, shortlist
-    )
-    bag = jnp.zeros(())
-    if forced.bag_state is not None:
-        words = jnp.where(targets == EOS, PAD, targets)
-        bag = cross_entropy(model.bag, forced.bag_state, words, execution, shortlist)
-    kl = jnp.sum(forced.kl.sum(1), where=present)
-    counts = present.sum(dtype=jnp.float32), (targets != PAD).sum(dtype=jnp.float32)
-    return LossSums(reconstruction, kl, bag, *counts)
+    def nats(
+        layer: OutputLayer, states: Float[Array, "... H"], targets: Int[Array, "..."]
+    ) -> Array:
+        states = states.reshape(-1, states.shape[-1])
+        targets = targets.reshape(len(states), -1)
+        return cross_entropy(layer, states, targets, model.execution, shortlist)
+
+    kl = charged_kl = bag = plan = jnp.zeros(())
+    if forced.kl is not None and forced.bag_states is not None:
+        each, present = forced.kl.sum(-1), lines[..., 0] != PAD
+        kl = jnp.sum(each, where=present)
+        charged_kl = jnp.sum(jnp.maximum(each, free_bits), where=present) if free_bits else kl
+        bag = nats(bound.bag, forced.bag_states, jnp.where(lines == EOS, PAD, lines))
+    if forced.plan_states is not None:
+        plan = nats(bound.plan_output, forced.plan_states, stories.plan)
+    counts = (lines == EOS).sum(dtype=jnp.float32), (lines != PAD).sum(dtype=jnp.float32)
+    return LossSums(nats(bound.output, forced.states, lines), kl, bag, plan, charged_kl, *counts)

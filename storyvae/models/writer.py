@@ -1,4 +1,4 @@
-"""The writer: CVAE-Cache (Li et al. 2019), whose latent and cache can each be switched off."""
+"""The recurrent writer. CVAE-Cache, Plan-CVAE and their baselines are switches on it."""
 
 from typing import NamedTuple
 
@@ -7,9 +7,11 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import lax
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int
 
-from storyvae.models.cache import Cache, advance
+from storyvae.models.forcing import Dropout, Forced, Stories, decoder_inputs, flatten_rows
+from storyvae.models.past import Past
+from storyvae.models.planner import Planner
 from storyvae.nn.attention import Attention, Gate, Memory, Reader
 from storyvae.nn.gaussian import Gaussian, GaussianHead
 from storyvae.nn.gru import BiGru, Gru, GruCell
@@ -17,13 +19,13 @@ from storyvae.nn.linear import Dense, Product, uniform_init
 from storyvae.nn.recurrence import scan_rows
 from storyvae.nn.softmax import OutputLayer
 from storyvae.spec import Execution, ModelSpec
-from storyvae.types import BOS, PAD, Params
+from storyvae.types import PAD
 
 
 class Context(NamedTuple):
     """What the decoder attends to while it writes one sentence."""
 
-    previous: Memory
+    source: Memory | None
     cache: Memory | None
 
 
@@ -32,30 +34,32 @@ class DecoderCell:
     """The one-token step (eqs. 6 to 8). Teacher forcing and the sampler both call it."""
 
     gru: GruCell
-    read_previous: Reader
+    read_source: Reader | None
     read_cache: Reader | None
     gate: Gate | None
 
     def __call__(
         self, state: Float[Array, "N H"], word: Float[Array, "N E"], context: Context
     ) -> Float[Array, "N H"]:
-        read = self.read_previous(state, context.previous)
+        if not (self.read_source and context.source):
+            return self.gru(state, word)
+        read = self.read_source(state, context.source)
         if self.read_cache and self.gate and context.cache:
             cached = self.read_cache(state, context.cache)
             read = self.gate(state, read, cached, has_cache=context.cache.real[:, :1] > 0)
         return self.gru(state, jnp.concatenate([word, read], -1))
 
 
-class Forced(NamedTuple):
-    """What teacher forcing yields for each sentence. The last two need a latent."""
+class Progress(NamedTuple):
+    """What the sampler carries from sentence to sentence."""
 
-    states: Float[Array, "N T H"]
-    kl: Float[Array, "N Z"]
-    bag_state: Float[Array, "N H"] | None
+    past: Past
+    plan: Int[Array, "B K"]
+    state: Float[Array, "B H"]  # Where the last sentence left the decoder.
 
 
 class Writer(nn.Module):
-    """Writes a sentence from the line before it, a latent, and a cache of the lines before that."""
+    """Writes a sentence from its `Past` and, where the spec has them, a latent and a keyword."""
 
     spec: ModelSpec
     execution: Execution = Execution()
@@ -65,10 +69,12 @@ class Writer(nn.Module):
         hidden = spec.hidden_size
         self.embedding = self.param("embedding", uniform_init, (spec.vocab_size, spec.embed_size))
         self.encoder = BiGru(hidden, execution)
-        self.attention = Attention(hidden, spec.attention_size, execution)
         self.start = Dense(hidden, precision)
-        self.decoder = Gru(spec.embed_size + 2 * hidden, hidden, precision)
+        read_size = 2 * hidden if spec.attention_size else 0
+        self.decoder = Gru(spec.embed_size + read_size, hidden, precision)
         self.output = self._output_layer("output", hidden)
+        if spec.attention_size:
+            self.attention = Attention(hidden, spec.attention_size, execution)
         if spec.cache_size:
             self.cache_encoder = BiGru(hidden, execution)
             self.cache_attention = Attention(hidden, spec.attention_size, execution)
@@ -78,6 +84,9 @@ class Writer(nn.Module):
             self.prior = GaussianHead(spec.latent_size, spec.prior_size, precision)
             self.bag_hidden = Dense(spec.bag_size, precision)
             self.bag = self._output_layer("bag", spec.bag_size)
+        if spec.planner:
+            self.planner = Planner(spec, execution)
+            self.plan_output = self._output_layer("plan", hidden)
 
     def _output_layer(self, name: str, size: int) -> OutputLayer:
         words = self.spec.vocab_size
@@ -88,98 +97,146 @@ class Writer(nn.Module):
     def embed(self, words: Int[Array, "..."]) -> Float[Array, "... E"]:
         return jnp.take(self.embedding, words, axis=0, mode="clip")
 
-    def encode(self, lines: Int[Array, "N T"]) -> tuple[Float[Array, "N T C"], Float[Array, "N C"]]:
-        """Each token's state, and each line's summary: the paper's x and c."""
-        return self.encoder(self.embed(lines), _lengths(lines))
+    def encode(
+        self, lines: Int[Array, "... T"]
+    ) -> tuple[Float[Array, "... T C"], Float[Array, "... C"]]:
+        """Each token's state, and each line's summary: the papers' x and c."""
+        rows = lines.reshape(-1, lines.shape[-1])
+        states, summaries = self.encoder(self.embed(rows), _lengths(rows))
+        return states.reshape(*lines.shape, -1), summaries.reshape(*lines.shape[:-1], -1)
 
-    def context(
-        self,
-        previous: Int[Array, "N T"],
-        previous_states: Float[Array, "N T C"],
-        cache: Cache | None,
-    ) -> Context:
-        memory = self.attention.memory(previous_states, _lengths(previous))
-        if cache is None or not self.spec.cache_size:
-            return Context(memory, None)
-        lengths = _lengths(cache.words)
-        states, _ = self.cache_encoder(self.embed(cache.words), lengths)
-        return Context(memory, self.cache_attention.memory(states, lengths))
+    def _with_keyword(self, c: Float[Array, "... C"], keyword: Int[Array, "..."]) -> Array:
+        return jnp.concatenate([c, self.encode(keyword[..., None])[1]], -1)
 
-    def cell(self, cached: bool = True) -> DecoderCell:
+    def _context(self, past: Past, states: Float[Array, "N W C"], cached: bool = True) -> Context:
+        if not self.spec.attention_size:
+            return Context(None, None)
+        source = self.attention.memory(states, _lengths(past.source))
         if not (cached and self.spec.cache_size):
-            return DecoderCell(self.decoder(), self.attention.reader(), None, None)
-        gate = Gate(Product(self.gate, self.execution.precision))
+            return Context(source, None)
+        lengths = _lengths(past.cache)
+        states, _ = self.cache_encoder(self.embed(past.cache), lengths)
+        return Context(source, self.cache_attention.memory(states, lengths))
+
+    def _cell(self, context: Context) -> DecoderCell:
         return DecoderCell(
-            self.decoder(), self.attention.reader(), self.cache_attention.reader(), gate
+            self.decoder(),
+            self.attention.reader() if context.source else None,
+            self.cache_attention.reader() if context.cache else None,
+            Gate(Product(self.gate, self.execution.precision)) if context.cache else None,
         )
 
-    def begin(
-        self, previous: Int[Array, "N T"], cache: Cache, noise: Float[Array, "N Z"]
-    ) -> tuple[Float[Array, "N H"], Context]:
-        """The decoder's first state (eq. 5) and context for a sentence, with z from the prior."""
-        states, c = self.encode(previous)
-        z = self.prior(c).sample(noise) if self.spec.latent_size else noise
-        return self.start(z, c), self.context(previous, states, cache)
+    # Teacher forcing.
 
     def __call__(
-        self, lines: Int[Array, "B L T"], noise: Float[Array, "B S Z"], from_prior: bool = False
+        self,
+        stories: Stories,
+        noise: Float[Array, "B S Z"],
+        dropout: Dropout | None = None,
+        from_prior: bool = False,
     ) -> Forced:
-        """Teacher-forces every sentence of every story at once. Each line is encoded once."""
-        stories, count, _ = lines.shape
-        states, summaries = (
-            x.reshape(stories, count, *x.shape[1:]) for x in self.encode(flatten_rows(lines))
-        )
-        c, x = flatten_rows(summaries[:, :-1]), flatten_rows(summaries[:, 1:])
+        """Forces every sentence of every story at once."""
+        spec, pasts = self.spec, self._pasts(stories)
+        if spec.reads == "previous":  # Each line is encoded once, as a source and as a target.
+            states, both = self.encode(jnp.concatenate([stories.title[:, None], stories.lines], 1))
+            c, x = both[:, :-1], both[:, 1:]
+        else:
+            states, c = self.encode(pasts.source)
+            x = self.encode(stories.lines)[1] if spec.latent_size else c
+        if spec.planner and not spec.one_pass:
+            c = self._with_keyword(c, stories.plan)
 
-        z = kl = flatten_rows(noise)  # Both have no columns without a latent.
-        bag_state = None
-        if self.spec.latent_size:
+        z, kl, bag_states, plan_states = noise, None, None, None
+        if spec.latent_size:
             prior: Gaussian = self.prior(c)
             posterior: Gaussian = self.recognition(x, c)
-            z, kl = (prior if from_prior else posterior).sample(z), posterior.kl(prior)
-            bag_state = jnp.tanh(self.bag_hidden(z, c))
-        starts, caches = self.start(z, c).reshape(stories, count - 1, -1), self._caches(lines)
+            z, kl = (prior if from_prior else posterior).sample(noise), posterior.kl(prior)
+            bag_states = jnp.tanh(self.bag_hidden(z, c))
+        if spec.planner:
+            keywords = self.embed(decoder_inputs(stories.plan))
+            first = self.begin_plan(stories.title)
+            plan_states = self.planner(first, keywords, _lengths(stories.plan))
+        decoded = self._decode(stories.lines, pasts, states, self.start(z, c), dropout)
+        return Forced(decoded, kl, bag_states, plan_states)
 
-        def decode(first: int, end: int, cached: bool) -> Float[Array, "B _ T H"]:
-            previous, previous_states, targets, start, cache = (
-                flatten_rows(x[:, first:end]) for x in (lines, states, lines[:, 1:], starts, caches)
-            )
-            context = self.context(previous, previous_states, Cache(cache) if cached else None)
-            words = self.embed(jnp.pad(targets[:, :-1], ((0, 0), (1, 0)), constant_values=BOS))
-            decoded = scan_rows(
-                self.cell(cached), start, words, context, _lengths(targets), self.execution
-            )
-            return decoded.reshape(stories, end - first, *decoded.shape[1:])
+    def _pasts(self, stories: Stories) -> Past:
+        """The past that each sentence sees, with the sentence as second axis."""
 
+        def step(past: Past, index: Int[Array, ""]) -> tuple[Past, Past]:
+            return past.after(stories.lines[:, index], index, self.spec), past
+
+        first = Past.of_title(stories.title, stories.plan, self.spec)
+        _, pasts = lax.scan(step, first, jnp.arange(stories.lines.shape[1]))
+        present = stories.lines[..., :1] != PAD
+        return jax.tree.map(lambda x: jnp.where(present, x.swapaxes(0, 1), PAD), pasts)
+
+    def _decode(
+        self,
+        lines: Int[Array, "B S W"],
+        pasts: Past,
+        sources: Float[Array, "B _ T C"],
+        starts: Float[Array, "B S H"],
+        dropout: Dropout | None,
+    ) -> Float[Array, "B S W H"]:
+        inputs, count = decoder_inputs(lines, dropout), lines.shape[1]
+
+        def thin(x: Float[Array, "B S W _"], stream: int) -> Array:  # One mask a sentence.
+            if not (dropout and dropout.units):
+                return x
+            shape = *x.shape[:2], 1, x.shape[3]
+            return jnp.where(dropout.mask(stream, dropout.units, shape), 0, x / (1 - dropout.units))
+
+        def part(first: int, end: int, cached: bool) -> Float[Array, "B _ W H"]:
+            past, source, start, words, lengths = jax.tree.map(
+                lambda x: flatten_rows(x[:, first:end]),
+                (pasts, sources, starts, vectors, _lengths(lines)),
+            )
+            context = self._context(past, source, cached)
+            states = scan_rows(self._cell(context), start, words, context, lengths, self.execution)
+            return states.reshape(len(lines), end - first, *states.shape[1:])
+
+        vectors = thin(self.embed(inputs), 1)
         # The first sentences' cache is always empty. Where arithmetic is the cost, they skip it.
         empty = 1 if self.spec.title_in_cache else 2
-        if self.spec.cache_size and self.execution.block_rows and empty < count - 1:
-            decoded = jnp.concatenate([decode(0, empty, False), decode(empty, count - 1, True)], 1)
-        else:
-            decoded = decode(0, count - 1, True)
-        return Forced(flatten_rows(decoded), kl, bag_state)
+        if self.spec.cache_size and self.execution.block_rows and empty < count < 8:
+            return thin(jnp.concatenate([part(0, empty, False), part(empty, count, True)], 1), 2)
+        return thin(part(0, count, True), 2)
 
-    def _caches(self, lines: Int[Array, "B L T"]) -> Int[Array, "B S M"]:
-        """The cache that each sentence sees."""
+    # Sampling.
 
-        def step(cache: Cache, index: Int[Array, ""]) -> tuple[Cache, Cache]:
-            return advance(cache, lines[:, index], index, self.spec), cache
+    def begin_plan(self, title: Int[Array, "B T"]) -> Float[Array, "B C"]:
+        return self.planner.begin(self.embed(title), _lengths(title))
 
-        empty = Cache.empty(len(lines), self.spec.cache_size)
-        _, caches = lax.scan(step, empty, jnp.arange(lines.shape[1] - 1))
-        return caches.words.swapaxes(0, 1)
+    def begin_story(
+        self, title: Int[Array, "B T"], plan: Int[Array, "B K"], tokens: int
+    ) -> Progress:
+        state = jnp.zeros((len(title), self.spec.hidden_size))
+        return Progress(Past.of_title(title, plan, self.spec), plan, state)
+
+    def begin_sentence(
+        self, progress: Progress, index: Int[Array, ""], noise: Float[Array, "B Z"]
+    ) -> tuple[Float[Array, "B H"], Context]:
+        """The decoder's first state (eq. 5) and its context, with z from the prior."""
+        states, c = self.encode(progress.past.source)
+        if self.spec.planner and not self.spec.one_pass:
+            c = self._with_keyword(c, progress.plan[:, index])
+        state = self.start(self.prior(c).sample(noise) if self.spec.latent_size else noise, c)
+        if self.spec.one_pass:
+            state = jnp.where(index > 0, progress.state, state)
+        return state, self._context(progress.past, states)
+
+    def step(
+        self, state: Float[Array, "B H"], word: Int[Array, " B"], context: Context
+    ) -> tuple[Float[Array, "B H"], Float[Array, "B H"]]:
+        """The next state, and what the output layer reads. PAD leaves a row as it is."""
+        after = self._cell(context)(state, self.embed(word), context)
+        return jnp.where(word[:, None] == PAD, state, after), after
+
+    def end_sentence(
+        self, progress: Progress, index: Int[Array, ""], line: Int[Array, "B T"], state: Array
+    ) -> Progress:
+        return Progress(progress.past.after(line, index, self.spec), progress.plan, state)
 
 
-def init_params(spec: ModelSpec, key: PRNGKeyArray) -> Params:
-    """Fresh weights. They depend on the key and the spec, and on nothing else."""
-    lines, noise = jnp.zeros((1, 2, 1), jnp.int32), jnp.zeros((1, 1, spec.latent_size))
-    return jax.jit(Writer(spec).init)(key, lines, noise)["params"]
-
-
-def flatten_rows(x: Array) -> Array:
-    """Joins the story axis and the line axis."""
-    return x.reshape(x.shape[0] * x.shape[1], *x.shape[2:])
-
-
-def _lengths(lines: Int[Array, "N T"]) -> Int[Array, " N"]:
-    return (lines != PAD).sum(1)
+def _lengths(lines: Int[Array, "... T"]) -> Int[Array, "..."]:
+    return (lines != PAD).sum(-1)

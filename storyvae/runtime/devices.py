@@ -45,7 +45,8 @@ def host_share(count: int) -> slice:
 
 def split(tree: PyTree) -> PyTree:
     """Deals the rows of this host's share to its devices."""
-    return jax.tree.map(lambda x: x.reshape(jax.local_device_count(), -1, *x.shape[1:]), tree)
+    count = jax.local_device_count()
+    return jax.tree.map(lambda x: x.reshape(count, len(x) // count, *x.shape[1:]), tree)
 
 
 def join(shards: jax.Array) -> np.ndarray:

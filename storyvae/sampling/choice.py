@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import lax
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from storyvae.spec import Decoding
 from storyvae.types import EOS, PAD
@@ -15,24 +15,29 @@ class Chooser:
     """`Decoding` for compiled code. The numbers are data, so changing one recompiles nothing."""
 
     temperature: float | None  # None: greedy.
+    plan_temperature: float | None
     top_p: float | None
     latent_temperature: float
     min_tokens: int
+    max_tokens: int
+    ends_by_itself: bool
     top_k: int = struct.field(pytree_node=False)
     block_ngrams: int = struct.field(pytree_node=False)
-    max_tokens: int = struct.field(pytree_node=False)
+    beam_size: int = struct.field(pytree_node=False)
 
     @classmethod
-    def of(cls, d: Decoding) -> "Chooser":
-        temperature, top_p = float(d.temperature) or None, float(d.top_p) if d.top_p < 1 else None
+    def of(cls, d: Decoding, open_ended: bool = False) -> "Chooser":
         return cls(
-            temperature,
-            top_p,
-            float(d.latent_temperature),
-            d.min_tokens,
-            d.top_k,
-            d.block_ngrams,
-            d.max_tokens,
+            temperature=float(d.temperature) or None,
+            plan_temperature=float(d.plan_temperature) or None,
+            top_p=float(d.top_p) if d.top_p < 1 else None,
+            latent_temperature=float(d.latent_temperature),
+            min_tokens=d.min_tokens,
+            max_tokens=d.max_tokens,
+            ends_by_itself=open_ended and not d.sentences,
+            top_k=d.top_k,
+            block_ngrams=d.block_ngrams,
+            beam_size=d.beam_size,
         )
 
     def __call__(
@@ -40,29 +45,55 @@ class Chooser:
         logits: Float[Array, "B V"],
         keys: PRNGKeyArray,
         story: Int[Array, "B W"],
-        position: Int[Array, ""],
+        may_end: Bool[Array, " B"],
     ) -> Int[Array, " B"]:
-        """The next word of each row. `story` is its words so far; `position` is in the sentence."""
-        ids = jnp.arange(logits.shape[1])
-        allowed = (ids > EOS) | ((ids == EOS) & (position >= self.min_tokens))
-        logits = jnp.where(allowed, logits, -jnp.inf)
-        if self.block_ngrams:
-            logits = _block_repeats(logits, story, self.block_ngrams)
-        best = logits.max(1, keepdims=True)
-        if self.temperature is not None:
-            logits = (logits - best) / self.temperature
-            if 0 < self.top_k < len(ids):
-                logits = jnp.where(
-                    logits < lax.top_k(logits, self.top_k)[0].min(1, keepdims=True),
-                    -jnp.inf,
-                    logits,
-                )
-            if self.top_p is not None:
-                logits = _keep_nucleus(logits, self.top_p)
-            logits += jax.vmap(lambda key: jax.random.gumbel(key, ids.shape))(keys)
-        # Two plain reductions are much faster on a CPU than `argmax`.
-        word = jnp.where(logits == logits.max(1, keepdims=True), ids, len(ids)).min(1)
-        return jnp.where(jnp.isfinite(best[:, 0]), word, EOS)  # Every word may be blocked.
+        """The next word of each row. `story` is its words so far."""
+        logits = self.restrict(logits, story, may_end)
+        return _pick(logits, keys, self.temperature, self.top_k, self.top_p)
+
+    def restrict(
+        self, logits: Float[Array, "B V"], story: Int[Array, "B W"], may_end: Bool[Array, " B"]
+    ) -> Float[Array, "B V"]:
+        logits = _words_only(logits, may_end)
+        return _block_repeats(logits, story, self.block_ngrams) if self.block_ngrams else logits
+
+    def keyword(
+        self,
+        logits: Float[Array, "B V"],
+        keys: PRNGKeyArray,
+        plan: Int[Array, "B K"],
+        may_end: Bool[Array, " B"],
+    ) -> Int[Array, " B"]:
+        """A keyword that `plan` does not hold yet."""
+        logits = _block_repeats(_words_only(logits, may_end), plan, 1)
+        return _pick(logits, keys, self.plan_temperature)
+
+
+def _words_only(logits: Float[Array, "B V"], may_end: Bool[Array, " B"]) -> Float[Array, "B V"]:
+    """Bans UNK and the other special tokens, except EOS where it may stand."""
+    ids = jnp.arange(logits.shape[1])
+    return jnp.where((ids > EOS) | ((ids == EOS) & may_end[:, None]), logits, -jnp.inf)
+
+
+def _pick(
+    logits: Float[Array, "B V"],
+    keys: PRNGKeyArray,
+    temperature: float | None,
+    top_k: int = 0,
+    top_p: float | None = None,
+) -> Int[Array, " B"]:
+    ids, best = jnp.arange(logits.shape[1]), logits.max(1, keepdims=True)
+    if temperature is not None:
+        logits = (logits - best) / temperature
+        if 0 < top_k < len(ids):
+            least = lax.top_k(logits, top_k)[0].min(1, keepdims=True)
+            logits = jnp.where(logits < least, -jnp.inf, logits)
+        if top_p is not None:
+            logits = _keep_nucleus(logits, top_p)
+        logits += jax.vmap(lambda key: jax.random.gumbel(key, ids.shape))(keys)
+    # Two plain reductions are much faster on a CPU than `argmax`.
+    word = jnp.where(logits == logits.max(1, keepdims=True), ids, len(ids)).min(1)
+    return jnp.where(jnp.isfinite(best[:, 0]), word, EOS)  # Every word may be blocked.
 
 
 def _block_repeats(

@@ -1,4 +1,4 @@
-"""The sampler: a scan over sentences that carries the cache, around a loop over words.
+"""The sampler: a plan, then a scan over sentences that carries the cache or the history.
 
 It is one compiled program with no host round trip. Randomness is addressed by (seed, example,
 sample, sentence, position), so a story does not depend on the batch that it is written in.
@@ -13,36 +13,34 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from storyvae.models.cache import Cache, advance
-from storyvae.models.writer import Context, Writer
+from storyvae.models.build import Model
 from storyvae.runtime import devices
 from storyvae.sampling.choice import Chooser
-from storyvae.types import BOS, EOS, PAD, Params
+from storyvae.sampling.sentence import Brief, Decoder, Draft, write_sentence
+from storyvae.spec import MAX_LINE_TOKENS, ConvSpec
+from storyvae.types import BOS, EOS, PAD, Params, PyTree
 
-_SMALLEST_STAGE, _MOST_STAGES = 8, 4
+_LATENT, _KEYWORD = 0, MAX_LINE_TOKENS + 2  # A sentence's words take the numbers between.
 
 
 class Prompts(NamedTuple):
     titles: Int[Array, "B T"]  # T is over `max_tokens`. An absent title gets no story.
     addresses: Int[Array, "B 3"]  # Seed, example, sample.
+    lines: Int[Array, "B S T"]  # Sentences that are given. The padding is to be written.
+    plan: Int[Array, "B S"]  # Likewise for keywords.
+
+
+class Written(NamedTuple):
+    lines: Int[Array, "B S T"]  # After the end of a story: EOS alone, or padding.
+    plan: Int[Array, "B S"]
 
 
 class _Story(NamedTuple):
     """Carried from sentence to sentence."""
 
-    previous: Int[Array, "B T"]
-    cache: Cache
-    words: Int[Array, "B W"]  # The whole story so far, for n-gram blocking.
-
-
-class _Sentence(NamedTuple):
-    """Carried from word to word."""
-
-    state: Float[Array, "B H"]
-    word: Int[Array, " B"]
-    done: Bool[Array, " B"]
-    line: Int[Array, "B T"]
-    story_words: Int[Array, "B W"]
+    progress: PyTree  # The model's: its cache, history or decoder state.
+    words: Int[Array, "B W"]
+    ended: Bool[Array, " B"]
 
 
 def sentence_keys(addresses: Int[Array, "B 3"], sentence: Int[Array, ""] | int) -> PRNGKeyArray:
@@ -55,86 +53,71 @@ def sentence_keys(addresses: Int[Array, "B 3"], sentence: Int[Array, ""] | int) 
 
 
 def latent_noise(keys: PRNGKeyArray, size: int) -> Float[Array, "B Z"]:
-    return jax.vmap(lambda key: jax.random.normal(jax.random.fold_in(key, 0), (size,)))(keys)
+    return jax.vmap(lambda key: jax.random.normal(jax.random.fold_in(key, _LATENT), (size,)))(keys)
 
 
-def write_stories(
-    writer: Writer, sentences: int, params: Params, choose: Chooser, prompts: Prompts
-) -> Int[Array, "B S T"]:
-    """Writes `sentences` lines for each title."""
-    stories, spec = len(prompts.titles), writer.spec
+def write_plans(model: Model, params: Params, choose: Chooser, prompts: Prompts) -> Array:
+    """Fills the gaps in each plan, without repeats. EOS ends the plan of an open-ended story."""
+    count = prompts.plan.shape[1]
+    last_given = jnp.where(prompts.plan != PAD, jnp.arange(count), 0).max(1)
+
+    def next_keyword(index: Int[Array, ""], carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        state, plan = carry
+        bound = model.bind({"params": params})
+        before = jnp.where(index > 0, plan[:, index - 1], BOS)
+        state, features = bound.planner.step(state, bound.embed(before))
+        logits = bound.plan_output.logits(features, model.execution.precision)
+        keys = sentence_keys(prompts.addresses, index)
+        keys = jax.vmap(jax.random.fold_in, (0, None))(keys, _KEYWORD)
+        may_end = choose.ends_by_itself & (index > last_given)
+        word = choose.keyword(logits, keys, plan, may_end)
+        word = jnp.where((before == EOS) | (before == PAD), PAD, word)
+        return state, plan.at[:, index].set(jnp.where(plan[:, index] == PAD, word, plan[:, index]))
+
+    start = model.bind({"params": params}).begin_plan(prompts.titles), prompts.plan
+    return lax.fori_loop(0, count, next_keyword, start)[1]
+
+
+def write_stories(model: Model, params: Params, choose: Chooser, prompts: Prompts) -> Written:
+    """Writes the lines that `prompts` leaves open."""
+    spec, (rows, count, width) = model.spec, prompts.lines.shape
+    room = min(count * width, spec.positions) if isinstance(spec, ConvSpec) else count * width
+    plan = write_plans(model, params, choose, prompts) if spec.planner else prompts.plan
+
+    def step(state: PyTree, word: Array, context: PyTree) -> tuple[PyTree, Float[Array, "B V"]]:
+        bound = model.bind({"params": params})
+        state, features = bound.step(state, word, context)
+        return state, bound.output.logits(features, model.execution.precision)
 
     def write_next(story: _Story, index: Int[Array, ""]) -> tuple[_Story, Int[Array, "B T"]]:
-        keys = sentence_keys(prompts.addresses, index)
+        bound, keys = model.bind({"params": params}), sentence_keys(prompts.addresses, index)
         noise = choose.latent_temperature * latent_noise(keys, spec.latent_size)
-        state, context = writer.bind({"params": params}).begin(story.previous, story.cache, noise)
-        absent = story.previous[:, 0] == PAD
-        start = _Sentence(
-            state, jnp.full(stories, BOS), absent, jnp.zeros_like(story.previous), story.words
-        )
-        line, words = _write_sentence(writer, params, choose, start, context, keys)
-        return _Story(line, advance(story.cache, story.previous, index, spec), words), line
+        state, context = bound.begin_sentence(story.progress, index, noise)
 
-    no_words = jnp.zeros((stories, sentences * choose.max_tokens), jnp.int32)
-    start = _Story(prompts.titles, Cache.empty(stories, spec.cache_size), no_words)
-    return lax.scan(write_next, start, jnp.arange(sentences))[1].swapaxes(0, 1)
+        given, left = prompts.lines[:, index], room - (story.words != PAD).sum(1) - index - 1
+        limit = jnp.minimum(choose.max_tokens, left)
+        limit = jnp.where(given[:, 0] != PAD, (given != PAD).sum(1) - 1, limit)
+        ended = story.ended | (limit < 1)
+        may_end = choose.ends_by_itself & (index > 0)
+        if spec.planner:  # Then the plan decides.
+            ended, may_end = ended | (plan[:, index] == EOS), jnp.asarray(False)
 
+        brief = Brief(context, keys, given, limit, jnp.full(rows, may_end))
+        start = Draft(state, jnp.where(ended, PAD, BOS), jnp.zeros_like(given), story.words)
+        end = write_sentence(Decoder(step, spec.one_pass), choose, brief, start)
+        progress = bound.end_sentence(story.progress, index, end.line, end.state)
+        return _Story(progress, end.story_words, ended | (end.line[:, 0] == EOS)), end.line
 
-def _write_sentence(
-    writer: Writer,
-    params: Params,
-    choose: Chooser,
-    start: _Sentence,
-    context: Context,
-    keys: PRNGKeyArray,
-) -> tuple[Int[Array, "B T"], Int[Array, "B W"]]:
-    """Writes in stages. When half the rows are done, the rest go on in a batch half the size."""
-    model = writer.bind({"params": params})
-    cell, output = model.cell(), model.output
-
-    def write_word(
-        context: Context, keys: PRNGKeyArray, carry: tuple[Array, _Sentence]
-    ) -> tuple[Array, _Sentence]:
-        t, now = carry
-        state = cell(now.state, model.embed(now.word), context)
-        word_keys = jax.vmap(jax.random.fold_in, (0, None))(keys, t + 1)
-        word = choose(
-            output.logits(state, writer.execution.precision), word_keys, now.story_words, t
-        )
-        word = jnp.where(now.done, PAD, word)
-        done = now.done | (word == EOS)
-        ends = jnp.arange(len(word)), (now.story_words != PAD).sum(1)
-        story_words = now.story_words.at[ends].set(jnp.where(done, PAD, word))
-        return t + 1, _Sentence(state, word, done, now.line.at[:, t].set(word), story_words)
-
-    def goes_on(next_size: int, carry: tuple[Array, _Sentence]) -> Bool[Array, ""]:
-        t, now = carry
-        return (t < choose.max_tokens) & ((~now.done).sum() > next_size)
-
-    t, whole = jnp.asarray(0), start
-    sizes = _stage_sizes(len(start.done))
-    for size, next_size in zip(sizes, [*sizes[1:], 0], strict=True):
-        rows = slice(None) if size == sizes[0] else jnp.argsort(whole.done, stable=True)[:size]
-        part, *fixed = jax.tree.map(lambda x, rows=rows: x[rows], (whole, context, keys))
-        step = functools.partial(write_word, *fixed)
-        t, part = lax.while_loop(functools.partial(goes_on, next_size), step, (t, part))
-        whole = jax.tree.map(lambda x, new, rows=rows: x.at[rows].set(new), whole, part)
-    return whole.line.at[:, choose.max_tokens].set(
-        jnp.where(whole.done, PAD, EOS)
-    ), whole.story_words
-
-
-def _stage_sizes(rows: int) -> list[int]:
-    return [rows >> i for i in range(_MOST_STAGES) if i == 0 or rows >> i >= _SMALLEST_STAGE]
+    progress = model.bind({"params": params}).begin_story(prompts.titles, plan, room)
+    start = _Story(progress, jnp.zeros((rows, room), jnp.int32), prompts.titles[:, 0] == PAD)
+    return Written(lax.scan(write_next, start, jnp.arange(count))[1].swapaxes(0, 1), plan)
 
 
 @functools.cache
-def make_sampler(
-    writer: Writer, sentences: int
-) -> Callable[[tuple[Params, Chooser], Prompts], Array]:
-    """Compiles ((params, chooser), prompts) -> lines, with the prompts sharded over devices."""
+def make_sampler(model: Model) -> Callable[[tuple[Params, Chooser], Prompts], Written]:
+    """Compiles ((params, chooser), prompts) -> stories, with the prompts sharded over devices."""
 
-    def sample(shared: tuple[Params, Chooser], prompts: Prompts) -> Int[Array, "B S T"]:
-        return write_stories(writer, sentences, *shared, prompts)
+    def sample(shared: tuple[Params, Chooser], prompts: Prompts) -> Written:
+        return write_stories(model, *shared, prompts)
 
     return devices.data_parallel(sample, same_result=False)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 _CLOSING = re.compile(r"(?i)[.,!?;:%)\]}]|\.\.\.|n't|'(s|m|d|ll|re|ve)")
 _OPENING = frozenset("$#([{")
+_STOPS = frozenset(".!?")
 _SPLIT_WORDS = frozenset(
     {("can", "not"), ("gon", "na"), ("got", "ta"), ("wan", "na"), ("lem", "me"), ("gim", "me")}
 )
@@ -15,6 +16,8 @@ _ABBREVIATIONS = frozenset(
 
 def sentence_starts(words: Sequence[str]) -> set[int]:
     """The places that take a capital whatever the word: the first, and those after a full stop."""
+    if words and words[0][0].isalnum() and _STOPS.isdisjoint(words[:-1]):
+        return {0}  # Nearly every sentence, without the loop.
     starts, waiting = set(), True
     for i, word in enumerate(words):
         if waiting and word[0].isalnum():
@@ -30,7 +33,7 @@ def sentence_starts(words: Sequence[str]) -> set[int]:
 def _opening_quotes(words: Sequence[str]) -> set[int]:
     """Where quotes open. Any other quote closes one, or is an apostrophe as in "the boys' dog"."""
     doubles, singles = ([i for i, word in enumerate(words) if word == mark] for mark in "\"'")
-    opening = set(doubles[::2])
+    opening = set(doubles[::2]) - {len(words) - 1}  # A speech may have begun in an earlier line.
     while singles:
         i = singles.pop(0)
         if not (i and words[i - 1].endswith(("s", "in"))) or len(singles) == 1:

@@ -5,28 +5,36 @@ quote becomes `"`, and a full stop is split from its word wherever it stands, no
 """
 
 import functools
+import itertools
 import re
 import unicodedata
 
-from nltk.tokenize import NLTKWordTokenizer
-
-_NLTK = NLTKWordTokenizer()
 _PLAIN_FORMS = str.maketrans("\u2018\u2019\u2013\u2014", "''--", "\u200b\ufeff")
 _DOUBLE_QUOTE = re.compile("``|''|[\"\u201c\u201d\u201e]")
 _FULL_STOP = re.compile(r"(?<!\.)\.(?=[\s\"`')\],;:!?]|$)")
+# A word and one mark need no NLTK, unless the word is one of the few that it splits.
+_PLAIN_WORD = re.compile(
+    r"(?ai)(?!.*(?:cannot|gimme|gonna|gotta|lemme|wanna))([a-z\d]+(?:-[a-z\d]+)*)([.,;:!?])?"
+)
 
 
 def split_words(text: str) -> list[str]:
     """The tokens of `text`, in their own case."""
-    text = unicodedata.normalize("NFKC", text).replace("\u2014", " -- ").translate(_PLAIN_FORMS)
-    return [token for piece in text.split() for token in _split_piece(piece)]
+    if not text.isascii():
+        text = unicodedata.normalize("NFKC", text).replace("\u2014", " -- ").translate(_PLAIN_FORMS)
+    return list(itertools.chain.from_iterable(map(_split_piece, text.split())))
 
 
-@functools.lru_cache(maxsize=2**16)
+@functools.lru_cache(maxsize=2**17)
 def _split_piece(piece: str) -> tuple[str, ...]:
     """The tokens between two spaces. They do not depend on their neighbours, so they are cached."""
+    if plain := _PLAIN_WORD.fullmatch(piece):
+        return tuple(filter(None, plain.groups()))
+    from nltk.tokenize import NLTKWordTokenizer  # It takes seconds to import.
+
     piece = _DOUBLE_QUOTE.sub(' " ', _FULL_STOP.sub(" . ", piece))
-    return tuple('"' if token in ("``", "''") else token for token in _NLTK.tokenize(piece))
+    tokens = NLTKWordTokenizer().tokenize(piece)
+    return tuple('"' if token in ("``", "''") else token for token in tokens)
 
 
 def tokenize(text: str) -> list[str]:

@@ -3,11 +3,46 @@
 import collections
 import functools
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from storyvae.text.display import sentence_starts
 from storyvae.types import EOS, UNK
 
 SPECIALS = ("<pad>", "<unk>", "<s>", "</s>")
+
+
+class WordCounts(NamedTuple):
+    """Counts of cased tokens. Those of the parts of a corpus add up to those of the whole.
+
+    A word's case is its commonest one inside a sentence. Titles, first words and sentences that
+    are all lower case prove little, and decide only for a word seen nowhere else.
+    """
+
+    anywhere: collections.Counter[str]
+    inside: collections.Counter[str]
+
+    @classmethod
+    def of(
+        cls, titles: Iterable[Sequence[str]] = (), sentences: Iterable[Sequence[str]] = ()
+    ) -> "WordCounts":
+        weak = [word.lower() for title in titles for word in title]
+        strong: list[str] = []
+        first_words: list[str] = []
+        for sentence in sentences:
+            if "".join(sentence).islower():
+                weak += sentence
+            else:
+                strong += sentence
+                first_words += [sentence[i] for i in sentence_starts(sentence)]
+        inside = collections.Counter(strong)
+        anywhere = inside.copy()
+        anywhere.update(weak)
+        inside.subtract(collections.Counter(first_words))
+        return cls(anywhere, inside)
+
+    def add(self, other: "WordCounts") -> None:
+        self.anywhere.update(other.anywhere)
+        self.inside.update(other.inside)
 
 
 class Vocabulary:
@@ -20,23 +55,15 @@ class Vocabulary:
     def build(
         cls, titles: Iterable[Sequence[str]], sentences: Iterable[Sequence[str]]
     ) -> "Vocabulary":
-        """Counts cased tokens. Ties go alphabetically, so the order of the corpus does not matter.
+        return cls.from_counts(WordCounts.of(titles, sentences))
 
-        A word's case is its commonest one inside a sentence. Titles, first words and sentences
-        that are all lower case prove little, and decide only for a word seen nowhere else.
-        """
+    @classmethod
+    def from_counts(cls, seen: WordCounts) -> "Vocabulary":
+        """Ties go alphabetically, so the order of the corpus does not matter."""
         counts: collections.Counter[str] = collections.Counter()
-        inside: collections.Counter[str] = collections.Counter()
-        for title in titles:
-            counts.update(word.lower() for word in title)
-        anywhere = counts.copy()
-        for sentence in sentences:
-            counts.update(word.lower() for word in sentence)
-            anywhere.update(sentence)
-            if not "".join(sentence).islower():
-                starts = sentence_starts(sentence)
-                inside.update(word for i, word in enumerate(sentence) if i not in starts)
-        ranked = sorted(anywhere, key=lambda word: (inside[word], anywhere[word], word))
+        for word, count in seen.anywhere.items():
+            counts[word.lower()] += count
+        ranked = sorted(seen.anywhere, key=lambda w: (seen.inside[w], seen.anywhere[w], w))
         cased = {word.lower(): word for word in ranked}
         tokens = sorted(counts, key=lambda token: (-counts[token], token))
         return cls([*SPECIALS, *(cased[token] for token in tokens)])

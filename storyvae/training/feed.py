@@ -1,4 +1,8 @@
-"""Batches for the compiled steps. Each host builds only the rows of its own devices."""
+"""Batches for the compiled steps. Each host builds only the rows of its own devices.
+
+A batch is a pure function of the seed and the step. Stories with equal counts of sentences share
+one shape. Open-ended ones go by length into at most four, each half as long as the one before.
+"""
 
 from collections.abc import Iterator
 
@@ -6,17 +10,49 @@ import jax
 import numpy as np
 from jaxtyping import Int
 
-from storyvae.data.corpus import Split, stories_of_step
+from storyvae.data.corpus import Split, shuffled, stories_of_step
 from storyvae.errors import UserError
+from storyvae.models.folder import Description
+from storyvae.models.forcing import Stories
 from storyvae.runtime import devices
-from storyvae.spec import TrainSpec
+from storyvae.spec import AnySpec, ConvSpec, TrainSpec
+from storyvae.text.keywords import Rake
+from storyvae.text.vocabulary import SPECIALS, Vocabulary
 from storyvae.training.step import Batch
+from storyvae.types import EOS, PAD
+
+_SHAPES = 4
+_STEPS_SORTED_TOGETHER = 32
+
+
+def arrange(
+    lines: Int[np.ndarray, "B L T"], spec: AnySpec, rake: Rake | None, width: int
+) -> Stories:
+    """Padded stories as a model takes them. `width` is that of a whole story, for one pass."""
+    title, lines = lines[:, 0], lines[:, 1:].copy()
+    counts = (lines[..., 0] != PAD).sum(1)
+    if spec.open_ended:
+        (present,) = np.nonzero(counts)
+        lines[present, counts[present], 0] = EOS
+    plan = np.zeros((len(lines), lines.shape[1] if rake else 0), np.int32)
+    for i, story in enumerate(lines.tolist() if rake else ()):
+        assert rake
+        sentences = [line[: line.index(EOS) + 1] for line in story if line[0] != PAD]
+        plan[i, : len(sentences)] = rake.of_story(title[i].tolist(), sentences)
+    if spec.one_pass:
+        real = lines != PAD
+        joined = np.zeros((len(lines), width), np.int32)
+        joined[np.arange(width) < real.sum((1, 2))[:, None]] = lines[real]
+        lines = joined[:, None]
+    return Stories(title, lines, plan)  # type: ignore[arg-type]
 
 
 class Feed:
-    """One split, in batches of one shape that holds its longest story."""
+    """One split of a corpus, in the words of one model."""
 
-    def __init__(self, split: Split, spec: TrainSpec, vocab_size: int) -> None:
+    def __init__(
+        self, split: Split, words: Vocabulary, model: Description, spec: TrainSpec
+    ) -> None:
         parts = jax.device_count() * spec.accumulate
         if spec.batch_size % parts:
             times = f" x train.accumulate {spec.accumulate}" if spec.accumulate > 1 else ""
@@ -25,30 +61,60 @@ class Feed:
                 f"devices{times}; use a multiple of {parts}, such as "
                 f"{-(-spec.batch_size // parts) * parts}."
             )
-        self._split, self._spec, self._shape, self._vocab_size = (
-            split,
-            spec,
-            split.shape,
-            vocab_size,
-        )
+        self._split, self._spec, self._model = split, spec, model.spec
+        self._rake = Rake(model.vocabulary) if model.spec.planner else None
+        known = model.vocabulary.encode(words.words[len(SPECIALS) :])[:-1]
+        self.ids = np.array([*range(len(SPECIALS)), *known], np.int32)  # Of the corpus's words.
+
+        starts, ending = np.asarray(split.story_starts), model.spec.open_ended
+        sentences = np.diff(starts) - 1 + ending
+        tokens = split.line_starts[starts[1:]] - split.line_starts[starts[:-1] + 1] + ending
+        if isinstance(model.spec, ConvSpec) and tokens.max() > model.spec.positions:
+            raise UserError(
+                f"the longest story has {tokens.max()} tokens and model.positions is "
+                f"{model.spec.positions}; raise it, or prepare shorter stories."
+            )
+        lengths = tokens if model.spec.one_pass else sentences
+        bounds = np.unique(-(-lengths.max() // 2 ** np.arange(_SHAPES if ending else 1)))
+        self._bucket = np.searchsorted(bounds, lengths)
+        # For each bucket: its sentences, and the tokens of its whole stories.
+        self._shapes = [
+            [int(x[self._bucket <= i].max(initial=1)) for x in (sentences, tokens)]
+            for i in range(len(bounds))
+        ]
+        self._line_tokens = split.shape[1]
 
     def training(self, step: int, steps: int = 1, width: int = 1, stop: bool = False) -> Batch:
         """The batch that takes `steps` steps from `step`, in a dispatch with room for `width`."""
-        size, seed = self._spec.batch_size, self._spec.seed
+        size = self._spec.batch_size
         rows = np.arange(size, dtype=np.int32)[devices.host_share(size)]
-        stories = (
-            stories_of_step(step + k, size, self._split.size, seed)[rows] for k in range(width)
-        )
-        lines = np.stack([self._lines(indices) for indices in stories], 1)
-        fields = lines, rows, np.full_like(rows, steps), np.full(len(rows), stop)
+        chosen = np.stack([self.stories_of(step + k) for k in range(width)])
+        each = (self._arranged(own, self._bucket[chosen].max()) for own in chosen[:, rows])
+        stories = jax.tree.map(lambda *x: np.stack(x, 1), *each)
+        fields = stories, rows, np.full_like(rows, steps), np.full(len(rows), stop)
         return Batch(*devices.split(fields))
 
-    def in_order(self) -> Iterator[tuple[Int[np.ndarray, "D B L T"], Int[np.ndarray, "D B"]]]:
-        """Every story once, with its index. Absent stories fill the last batch."""
-        size = self._spec.batch_size // self._spec.accumulate
-        for first in range(0, self._split.size, size):
-            rows = np.arange(first, first + size, dtype=np.int32)[devices.host_share(size)]
-            yield devices.split((self._lines(rows), rows))
+    def stories_of(self, step: int) -> Int[np.ndarray, " B"]:
+        """The stories of one step, over all hosts."""
+        size, seed = self._spec.batch_size, self._spec.seed
+        if len(self._shapes) == 1:
+            return stories_of_step(step, size, self._split.size, seed)
+        steps = min(_STEPS_SORTED_TOGETHER, max(1, self._split.size // size))
+        window, place = divmod(step, steps)
+        pool = stories_of_step(window, steps * size, self._split.size, seed)
+        batches = pool[np.argsort(self._bucket[pool], stable=True)].reshape(steps, size)
+        return batches[shuffled(steps, seed, window)[place]]
 
-    def _lines(self, stories: Int[np.ndarray, " B"]) -> Int[np.ndarray, "B L T"]:
-        return self._split.padded(stories, self._shape, self._vocab_size)
+    def in_order(self) -> Iterator[tuple[Stories, Int[np.ndarray, "D B"]]]:
+        """Every story once, with its index, shortest first. Absent stories fill the last batch."""
+        size, count = self._spec.batch_size // self._spec.accumulate, self._split.size
+        order = np.argsort(self._bucket, stable=True)
+        order = np.pad(order, (0, -count % size), constant_values=count).astype(np.int32)
+        for chosen in order.reshape(-1, size):
+            rows, bucket = chosen[devices.host_share(size)], self._bucket[chosen[chosen < count]]
+            yield devices.split((self._arranged(rows, bucket.max()), rows))
+
+    def _arranged(self, stories: Int[np.ndarray, " B"], bucket: int) -> Stories:
+        sentences, tokens = self._shapes[bucket]
+        lines = self._split.padded(stories, (1 + sentences, self._line_tokens), len(self.ids))
+        return arrange(self.ids[lines], self._model, self._rake, tokens)

@@ -51,14 +51,17 @@ class RunLog:
 
     def _progress(self, step: int, m: dict[str, float]) -> str:
         left = datetime.timedelta(seconds=round((self._steps - step) / m["steps_per_second"]))
-        line = (
-            f"step {step}/{self._steps}  epoch {m['epoch']:.2f}  loss {m['loss']:.2f}  "
-            f"reconstruction {m['reconstruction']:.2f}  KL {m['kl']:.2f} x {m['kl_weight']:.2f}  "
-            f"bag {m['bag_of_words']:.2f}  {m['stories_per_second']:.1f} stories/s  {left} left"
-        )
+        line = f"step {step}/{self._steps}  epoch {m['epoch']:.2f}  loss {m['loss']:.2f}  "
+        if m["kl"] or m["plan"]:
+            line += f"reconstruction {m['reconstruction']:.2f}  "
+        if m["kl"]:
+            line += f"KL {m['kl']:.2f} x {m['kl_weight']:.2f}  bag {m['bag_of_words']:.2f}  "
+        if m["plan"]:
+            line += f"plan {m['plan']:.2f}  "
+        line += f"{m['stories_per_second']:.1f} stories/s  {left} left"
         if "valid_loss" in m:
-            line += (
-                f"\nvalidation: loss {m['valid_loss']:.2f}  KL {m['valid_kl']:.2f}  "
-                f"perplexity (ELBO bound) {m['valid_perplexity']:.2f}"
-            )
+            line += f"\nvalidation: loss {m['valid_loss']:.2f}  "
+            line += f"KL {m['valid_kl']:.2f}  " if m["kl"] else ""
+            line += f"perplexity {'(bound) ' if m['kl'] or m['plan'] else ''}"
+            line += f"{m['valid_perplexity']:.2f}"
         return line

@@ -7,7 +7,6 @@ import math
 import signal
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import jax
 import numpy as np
@@ -15,23 +14,18 @@ from etils import epath
 
 from storyvae.data.corpus import Corpus
 from storyvae.errors import UserError
-from storyvae.models.folder import Description
-from storyvae.models.loss import LossSums
-from storyvae.models.writer import Writer
+from storyvae.models.build import build
+from storyvae.models.folder import Description, SavedModel
 from storyvae.runtime import devices
 from storyvae.runtime.checkpoints import Checkpoints
-from storyvae.spec import Execution, ModelSpec, TrainSpec
-from storyvae.training import schedules, workdir
+from storyvae.spec import Execution, TrainSpec
+from storyvae.training import workdir
 from storyvae.training.feed import Feed
 from storyvae.training.logs import RunLog
-from storyvae.training.step import (
-    TrainState,
-    TrainStep,
-    initial_state,
-    make_train_step,
-    make_validation_step,
-)
-from storyvae.types import Params, PyTree
+from storyvae.training.start import with_weights_of
+from storyvae.training.step import TrainState, TrainStep, initial_state, make_train_step
+from storyvae.training.validation import Validator
+from storyvae.types import UNK, Params, PyTree
 
 _LOG = logging.getLogger(__name__)
 COLLAPSED_KL = 0.5  # Nats a sentence.
@@ -42,19 +36,23 @@ class Trainer:
     """One run in one workdir. Each update depends on the specs, the data and the step alone."""
 
     def __init__(
-        self, model: ModelSpec, spec: TrainSpec, execution: Execution, corpus: Corpus, folder: str
+        self,
+        description: Description,
+        spec: TrainSpec,
+        execution: Execution,
+        corpus: Corpus,
+        folder: str,
+        source: SavedModel | None = None,
     ) -> None:
-        vocabulary = corpus.vocabulary.first(model.vocab_size)
-        model = dataclasses.replace(model, vocab_size=len(vocabulary))
-        self.description = Description(model, vocabulary, corpus.train.shape[0] - 1)
+        self.description, self._source = description, source
         self._spec, self._execution, self._corpus = spec, execution, corpus
         self._folder = epath.Path(folder)
         self._checkpoints = Checkpoints(self._folder)
-        self._train, self._valid = (
-            Feed(s, spec, len(vocabulary)) for s in (corpus.train, corpus.valid)
+        self._model = build(description.spec, execution)
+        self._train = Feed(corpus.train, corpus.vocabulary, description, spec)
+        self._validate = Validator(
+            self._model, Feed(corpus.valid, corpus.vocabulary, description, spec)
         )
-        self._writer = Writer(model, execution)
-        self._validation_step = make_validation_step(self._writer)
         self._log: RunLog | None = None
         self._signal = 0
 
@@ -64,7 +62,7 @@ class Trainer:
         `show` gets the weights after each validation.
         """
         with contextlib.ExitStack() as stack:
-            train_step = make_train_step(self._writer, self._claim(stack))
+            train_step = make_train_step(self._model, self._spec, self._claim(stack))
             stack.enter_context(self._catching_signals())
             state = self._resume()
             step = int(state.step)
@@ -88,21 +86,21 @@ class Trainer:
             )
             return 0
 
-    def _claim(self, stack: contextlib.ExitStack) -> TrainSpec:
-        """Takes the workdir. Returns the spec to step by."""
+    def _claim(self, stack: contextlib.ExitStack) -> int:
+        """Takes the workdir. Returns the steps that the run was first planned to take."""
         run = self.description, self._spec, self._execution.precision, self._corpus.fingerprint
         devices.check_hosts_agree((run[0].spec, *run[1:]), "data or configs")
         planned = devices.on_first_host(lambda: workdir.claim(self._folder, *run, stack))
         devices.check_hosts_agree((self._folder / "run.json").exists(), "workdirs")
-        return schedules.extended(self._spec, planned)
+        return planned
 
     def _resume(self) -> TrainState:
         def fresh() -> TrainState:
-            return initial_state(self.description.spec, self._spec.seed)
+            return initial_state(self.description.spec, self._spec)
 
         shapes = jax.eval_shape(fresh)
         step, trees = self._checkpoints.restore_first(
-            self._checkpoints.latest_first(), _trees(shapes)
+            self._checkpoints.latest_first(), self._trees(shapes)
         ) or (0, None)
         devices.check_hosts_agree(step, "checkpoints")
         devices.on_first_host(lambda: self._checkpoints.set_aside_after(step))
@@ -112,11 +110,23 @@ class Trainer:
             f"{self._corpus.train.size:,} stories, {jax.device_count()} x {jax.default_backend()}, "
             f"{self._execution.precision}."
         )
-        if trees is None:
-            return devices.replicate(fresh())
-        rest = trees["optimizer"]
-        adam = type(shapes.adam)(**rest["adam"])
-        return devices.replicate(TrainState(rest["step"], rest["bad_steps"], trees["params"], adam))
+        if trees:
+            rest = trees["optimizer"]
+            optimizer = type(shapes.optimizer)(**rest[self._spec.optimizer])
+            state = TrainState(rest["step"], rest["bad_steps"], trees["params"], optimizer)
+            return devices.replicate(state)
+        state = fresh()
+        if self._source:
+            unknown = np.mean(self._train.ids[self._corpus.train.tokens[:1_000_000]] == UNK)
+            _say(f"Fine-tuning. The model does not know {unknown:.1%} of the training tokens.")
+            state = state._replace(params=with_weights_of(self._source, state.params))
+        return devices.replicate(state)
+
+    def _trees(self, state: TrainState) -> dict[str, PyTree]:
+        """The state as a checkpoint holds it: the weights apart, so that they load alone."""
+        rest = {"step": state.step, "bad_steps": state.bad_steps}
+        moments = {self._spec.optimizer: state.optimizer._asdict()}
+        return {"params": state.params, "optimizer": rest | moments}
 
     def _advance(
         self, train_step: TrainStep, state: TrainState, step: int
@@ -171,7 +181,7 @@ class Trainer:
             "stories_seen": step * self._spec.batch_size,
             "train": dataclasses.asdict(self._spec),
         }
-        self._checkpoints.save(step, _trees(state), notes | scores)
+        self._checkpoints.save(step, self._trees(state), notes | scores)
         return scores
 
     def _metrics(self, step: int, values: dict[str, np.ndarray], speed: float) -> dict[str, float]:
@@ -186,25 +196,12 @@ class Trainer:
             "stories_per_second": speed * self._spec.batch_size,
         }
 
-    def _validate(self, params: Params) -> dict[str, float]:
-        batches = [self._validation_step(params, batch) for batch in self._valid.in_order()]
-        sums = LossSums(*np.array(jax.device_get(batches), np.float64).sum(0).tolist())
-        bound = sums.total(kl_weight=1, bag_weight=0)
-        with np.errstate(over="ignore"):
-            scores: dict[str, Any] = {
-                "valid_loss": bound / sums.sentences,
-                "valid_reconstruction": sums.reconstruction / sums.sentences,
-                "valid_kl": sums.kl / sums.sentences,
-                "valid_perplexity": np.exp(bound / sums.tokens),
-            }
-        return {name: float(value) for name, value in scores.items()}
-
     def _warn_of_collapse(self, step: int, kl: float, kl_weight: float) -> None:
         annealed = kl_weight == 1 or step == self._spec.steps
         if self.description.spec.latent_size and annealed and kl < COLLAPSED_KL:
             _LOG.warning(
                 "the latent has collapsed: KL is %.2f nats a sentence at step %d, so z barely "
-                "changes the story. Raise train.bag_weight or train.kl_anneal_fraction.",
+                "changes the story. Raise train.bag_weight, train.free_bits or train.word_dropout.",
                 kl,
                 step,
             )
@@ -230,12 +227,6 @@ class Trainer:
         finally:
             for number, handler in before.items():
                 signal.signal(number, handler or signal.SIG_DFL)
-
-
-def _trees(state: TrainState) -> dict[str, PyTree]:
-    """The state as a checkpoint holds it: the weights apart, so that they load alone."""
-    rest = {"step": state.step, "bad_steps": state.bad_steps, "adam": state.adam._asdict()}
-    return {"params": state.params, "optimizer": rest}
 
 
 def _say(line: str) -> None:

@@ -1,4 +1,4 @@
-"""The compiled train and validation steps.
+"""The compiled train step.
 
 Randomness is addressed, not threaded: a story's noise depends on (seed, step, row in the whole
 batch), so the update is the same on any number of devices and after any restart.
@@ -13,36 +13,37 @@ import optax
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from storyvae.models.build import Model, init_params
+from storyvae.models.forcing import Dropout, Stories
 from storyvae.models.loss import LossSums, loss_sums
-from storyvae.models.writer import Writer, init_params
 from storyvae.nn.softmax import Shortlist, draw_shortlist
 from storyvae.runtime import devices
-from storyvae.spec import ModelSpec, TrainSpec
-from storyvae.training import schedules
-from storyvae.types import PAD, Params, PyTree
+from storyvae.spec import AnySpec, TrainSpec
+from storyvae.training.schedules import Schedules
+from storyvae.types import EOS, Params, PyTree
 
-_INIT, _NOISE, _SHORTLIST, _VALIDATION = range(4)
-_ADAM = optax.scale_by_adam()
+_INIT, _NOISE, _SHORTLIST, VALIDATION, _DROPOUT = range(5)
+_OPTIMIZERS = {"adam": optax.scale_by_adam(), "nesterov": optax.trace(0.99, nesterov=True)}
 
 
 class TrainState(NamedTuple):
     step: Int[Array, ""]  # Steps taken, bad ones included.
     bad_steps: Int[Array, ""]  # Steps that were not finite, and so changed no weight.
     params: Params
-    adam: PyTree
+    optimizer: PyTree
 
 
 class Batch(NamedTuple):
-    """One device's stories for the K steps of a dispatch."""
+    """One device's stories for the steps of a dispatch."""
 
-    lines: Int[Array, "B K L T"]
+    stories: Stories  # With the step as second axis.
     rows: Int[Array, " B"]  # Places in the whole batch.
-    steps: Int[Array, " B"]  # How many of the K to take. The same in every row.
+    steps: Int[Array, " B"]  # How many of the steps to take. The same in every row.
     stop: Bool[Array, " B"]  # This host was asked to stop. Every host learns it from the metrics.
 
 
 TrainStep: TypeAlias = Callable[
-    [TrainState, Batch], tuple[TrainState, dict[str, Float[Array, " K"]], Bool[Array, ""]]
+    [TrainState, Batch], tuple[TrainState, dict[str, Float[Array, " steps"]], Bool[Array, ""]]
 ]
 
 
@@ -50,53 +51,51 @@ def _key(seed: int, stream: int, step: Array | int = 0) -> PRNGKeyArray:
     return jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), stream), step)
 
 
-def _noise(
-    key: PRNGKeyArray, rows: Int[Array, " B"], sentences: int, size: int
-) -> Float[Array, "B S Z"]:
-    return jax.vmap(lambda row: jax.random.normal(jax.random.fold_in(key, row), (sentences, size)))(
-        rows
-    )
+def story_keys(seed: int, stream: int, step: Array | int, rows: Int[Array, " B"]) -> PRNGKeyArray:
+    return jax.vmap(jax.random.fold_in, (None, 0))(_key(seed, stream, step), rows)
 
 
-def initial_state(model: ModelSpec, seed: int) -> TrainState:
-    params = init_params(model, _key(seed, _INIT))
-    zero = jnp.zeros((), jnp.int32)
-    return TrainState(zero, zero.copy(), params, jax.jit(_ADAM.init)(params))
+def latent_noise(keys: PRNGKeyArray, stories: Stories, spec: AnySpec) -> Float[Array, "B S Z"]:
+    shape = stories.lines.shape[1], spec.latent_size
+    return jax.vmap(lambda key: jax.random.normal(key, shape))(keys)
 
 
-def _shortlist(lines: Int[Array, "B L T"], step: Array, words: int, spec: TrainSpec) -> Shortlist:
+def initial_state(model: AnySpec, spec: TrainSpec) -> TrainState:
+    params, zero = init_params(model, _key(spec.seed, _INIT)), jnp.zeros((), jnp.int32)
+    return TrainState(zero, zero.copy(), params, jax.jit(_OPTIMIZERS[spec.optimizer].init)(params))
+
+
+def _shortlist(stories: Stories, step: Array, words: int, spec: TrainSpec) -> Shortlist:
     """One shortlist for the whole batch, however it is split."""
-    seen = lax.pmax(jnp.zeros(words, jnp.int32).at[lines].set(1), devices.AXIS)
+    seen = jnp.zeros(words, jnp.int32).at[stories.title].set(1).at[stories.lines].set(1)
+    seen = lax.pmax(seen, devices.AXIS)
     return draw_shortlist(_key(spec.seed, _SHORTLIST, step), seen > 0, spec.negatives)
 
 
 def _gradient(
-    writer: Writer, spec: TrainSpec, state: TrainState, lines: Array, rows: Array
+    model: Model, schedules: Schedules, state: TrainState, stories: Stories, rows: Array
 ) -> tuple[Params, LossSums]:
     """The gradient of the loss per sentence, and the loss's sums, over every device."""
-    noise = _noise(
-        _key(spec.seed, _NOISE, state.step), rows, lines.shape[1] - 1, writer.spec.latent_size
-    )
-    shortlist = (
-        _shortlist(lines, state.step, writer.spec.vocab_size, spec) if spec.negatives else None
-    )
-    sentences = lax.psum((lines[:, 1:, 0] != PAD).sum(), devices.AXIS)
+    spec, words = schedules.spec, model.spec.vocab_size
+    shortlist = _shortlist(stories, state.step, words, spec) if spec.negatives else None
+    sentences = lax.psum((stories.lines == EOS).sum(), devices.AXIS)
 
-    def share(params: Params, lines: Array, noise: Array) -> tuple[Array, LossSums]:
-        sums = loss_sums(writer, params, lines, noise, shortlist)
-        return sums.total(schedules.kl_weight(state.step, spec), spec.bag_weight) / sentences, sums
+    def share(params: Params, stories: Stories, rows: Array) -> tuple[Array, LossSums]:
+        noise = latent_noise(story_keys(spec.seed, _NOISE, state.step, rows), stories, model.spec)
+        keys = story_keys(spec.seed, _DROPOUT, state.step, rows)
+        dropout = Dropout(keys, spec.word_dropout, spec.dropout)
+        sums = loss_sums(model, params, stories, noise, shortlist, dropout, spec.free_bits)
+        return sums.total(schedules.kl_weight(state.step), spec.bag_weight) / sentences, sums
 
-    def part(stories: tuple[Array, Array]) -> tuple[Params, LossSums]:
-        return jax.grad(share, has_aux=True)(state.params, *stories)
+    def part(some: tuple[Stories, Array]) -> tuple[Params, LossSums]:
+        return jax.grad(share, has_aux=True)(state.params, *some)
 
     if spec.accumulate == 1:
-        total = part((lines, noise))
+        total = part((stories, rows))
     else:
-        parts = jax.tree.map(lambda x: jnp.stack(jnp.split(x, spec.accumulate)), (lines, noise))
-        zeros = (
-            jax.tree.map(jnp.zeros_like, state.params),
-            LossSums(*jnp.zeros(len(LossSums._fields))),
-        )
+        parts = jax.tree.map(lambda x: jnp.stack(jnp.split(x, spec.accumulate)), (stories, rows))
+        nothing = LossSums(*jnp.zeros(len(LossSums._fields)))
+        zeros = jax.tree.map(jnp.zeros_like, state.params), nothing
         total, _ = lax.scan(
             lambda sum_, x: (jax.tree.map(jnp.add, sum_, part(x)), None), zeros, parts
         )
@@ -104,31 +103,31 @@ def _gradient(
 
 
 def _update(
-    writer: Writer, spec: TrainSpec, state: TrainState, lines: Array, rows: Array, wanted: Array
+    model: Model, schedules: Schedules, state: TrainState, batch: Batch, k: Int[Array, ""]
 ) -> tuple[TrainState, dict[str, Array]]:
-    gradient, sums = _gradient(writer, spec, state, lines, rows)
-    kl_weight, rate = (
-        schedules.kl_weight(state.step, spec),
-        schedules.learning_rate(state.step, spec),
-    )
+    spec, wanted = schedules.spec, k < batch.steps[0]
+    stories = jax.tree.map(lambda x: x[:, k], batch.stories)
+    gradient, sums = _gradient(model, schedules, state, stories, batch.rows)
+    kl_weight, rate = schedules.kl_weight(state.step), schedules.learning_rate(state.step)
     loss = sums.total(kl_weight, spec.bag_weight) / sums.sentences
     norm = jnp.sqrt(sum(jnp.vdot(g, g) for g in jax.tree.leaves(gradient)))
     finite = jnp.isfinite(loss) & jnp.isfinite(norm)
 
     clipped = jax.tree.map(lambda g: g * jnp.minimum(1, spec.clip_norm / norm), gradient)
-    direction, adam = _ADAM.update(clipped, state.adam)
+    direction, optimizer = _OPTIMIZERS[spec.optimizer].update(clipped, state.optimizer)
     params = jax.tree.map(lambda p, d: p - rate * d, state.params, direction)
-    params, adam = jax.tree.map(
+    kept = jax.tree.map(
         lambda new, old: jnp.where(finite & wanted, new, old),
-        (params, adam),
-        (state.params, state.adam),
+        (params, optimizer),
+        (state.params, state.optimizer),
     )
-    state = TrainState(state.step + wanted, state.bad_steps + (wanted & ~finite), params, adam)
+    state = TrainState(state.step + wanted, state.bad_steps + (wanted & ~finite), *kept)
     return state, {
         "loss": loss,
         "reconstruction": sums.reconstruction / sums.sentences,
         "kl": sums.kl / sums.sentences,
         "bag_of_words": sums.bag / sums.sentences,
+        "plan": sums.plan / sums.sentences,
         "kl_weight": kl_weight,
         "learning_rate": rate,
         "gradient_norm": norm,
@@ -136,29 +135,19 @@ def _update(
     }
 
 
-def make_train_step(writer: Writer, spec: TrainSpec) -> TrainStep:
+def make_train_step(model: Model, spec: TrainSpec, planned_steps: int = 0) -> TrainStep:
     """Compiles (state, batch) -> (state, each step's metrics, whether any host wants to stop)."""
+    schedules = Schedules(spec, planned_steps or spec.steps)
 
     def dispatch(state: TrainState, batch: Batch) -> tuple[TrainState, dict[str, Array], Array]:
         def step(state: TrainState, k: Array) -> tuple[TrainState, dict[str, Array]]:
-            return _update(writer, spec, state, batch.lines[:, k], batch.rows, k < batch.steps[0])
+            return _update(model, schedules, state, batch, k)
 
-        if batch.lines.shape[1] == 1:
+        if (steps := batch.stories.title.shape[1]) == 1:
             state, metrics = step(state, jnp.asarray(0))
             metrics = jax.tree.map(lambda x: x[None], metrics)
         else:
-            state, metrics = lax.scan(step, state, jnp.arange(batch.lines.shape[1]))
+            state, metrics = lax.scan(step, state, jnp.arange(steps))
         return state, metrics, lax.psum(batch.stop.sum(), devices.AXIS) > 0
 
     return devices.data_parallel(dispatch, same_result=True, donate=True)
-
-
-def make_validation_step(writer: Writer) -> Callable[[Params, PyTree], LossSums]:
-    """Compiles (params, (lines, rows)) -> sums, with the full softmax and fixed noise."""
-
-    def step(params: Params, batch: tuple[Int[Array, "B L T"], Int[Array, " B"]]) -> LossSums:
-        lines, rows = batch
-        noise = _noise(_key(0, _VALIDATION), rows, lines.shape[1] - 1, writer.spec.latent_size)
-        return lax.psum(loss_sums(writer, params, lines, noise), devices.AXIS)
-
-    return devices.data_parallel(step, same_result=True)

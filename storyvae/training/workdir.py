@@ -58,6 +58,11 @@ def claim(
                 f"train.{changes[0]}, so {folder} would repeat or skip stories; keep it, or use a "
                 "new --workdir. To save memory, raise train.accumulate."
             )
+        if trained and run["train"].get("optimizer", "adam") != train.optimizer:
+            raise UserError(
+                f"{folder} has another train.optimizer; keep it, or use a new --workdir with "
+                f"--init_from={folder}."
+            )
         if trained:
             planned = run["planned_steps"]
         if changes := _changes(run["train"], settings):
@@ -65,7 +70,7 @@ def claim(
     files.write_record(
         folder / "run.json", "run", data=fingerprint, planned_steps=planned, train=settings
     )
-    if not described:
+    if not described or Description.read(folder).decoding != description.decoding:
         description.write(folder)
     return planned
 
@@ -79,6 +84,8 @@ def _changes(old: dict[str, object], new: dict[str, object]) -> list[str]:
 def _difference(held: Description, wanted: Description) -> str | None:
     if held.vocabulary.words != wanted.vocabulary.words:
         return "a model with a different vocabulary"
+    if type(held.spec) is not type(wanted.spec):
+        return "a different kind of model"
     if changes := _changes(dataclasses.asdict(held.spec), dataclasses.asdict(wanted.spec)):
         return f"a different model (model.{changes[0]})"
     return None

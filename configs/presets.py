@@ -1,0 +1,128 @@
+"""The systems of both papers at three scales. Each corpus's config file starts from these.
+
+A preset chooses the model's parts, and a scale its size and training. docs/training.md explains
+each field.
+"""
+
+from ml_collections import ConfigDict, config_dict
+
+from storyvae.errors import UserError
+
+_NO_LATENT, _NO_CACHE = {"latent_size": 0}, {"cache_size": 0}
+_NO_ATTENTION = {"attention_size": 0}
+_HISTORY, _ONE_PASS = {"reads": "history", **_NO_CACHE}, {"reads": "title", **_NO_CACHE}
+
+# What each preset changes in CVAE-Cache.
+SWITCHES: dict[str, dict] = {
+    "cvae_cache": {},
+    "cvae": _NO_CACHE,
+    "as2s_cache": _NO_LATENT,
+    "as2s": _NO_LATENT | _NO_CACHE,
+    "cont_as2s": _HISTORY | _NO_LATENT,
+    "clm": _ONE_PASS | _NO_LATENT | _NO_ATTENTION,
+    "s2s": _HISTORY | _NO_LATENT | _NO_ATTENTION,
+    "cont_cvae": _HISTORY | _NO_ATTENTION,
+    "plan_and_write": _ONE_PASS | _NO_LATENT | {"planner": "direct"},
+    "plan_cvae_direct": _HISTORY | _NO_ATTENTION | {"planner": "direct"},
+    "plan_cvae": _HISTORY | _NO_ATTENTION | {"planner": "expand"},
+}
+PRESETS = (*SWITCHES, "hierarchical")
+SCALES = ("tiny", "small", "paper")
+
+# Each field at the three scales.
+_RECURRENT = {
+    "vocab_size": (2000, 16_000, 30_000),
+    "embed_size": (48, 192, 300),
+    "hidden_size": (48, 192, 500),
+    "attention_size": (16, 64, 500),
+    "latent_size": (8, 64, 300),
+    "prior_size": (32, 256, 400),
+    "bag_size": (48, 192, 400),
+    "cache_size": (20, 20, 20),
+    "history_size": (100, 100, 100),
+    "tie_embeddings": (False, True, False),
+}
+_CONVOLUTIONAL = {
+    "vocab_size": _RECURRENT["vocab_size"],
+    "embed_size": (32, 128, 256),
+    "encoder_widths": ((32,), (64, 128), (128, 128, 512)),
+    "decoder_widths": ((32, 48), (128, 128, 192), (512, 512, 512, 512, 768, 768, 1024)),
+    "heads": (2, 4, 4),
+    "positions": (1024, 1024, 1024),
+}
+_TRAIN = {
+    "steps": (300, 2700, 40_000),
+    "batch_size": (8, 64, 16),  # The papers' batch of 80 sentences is 16 stories.
+    "learning_rate": (0.01, 0.004, 0.001),
+    "warmup_fraction": (0.0, 0.02, 0.0),
+    "decay_fraction": (0.0, 0.6, 0.0),
+    "negatives": (0, 700, 0),
+    "log_every": (20, 50, 100),
+    "checkpoint_every": (100, 100, 1000),
+    "validate_every": (100, 450, 2000),
+}
+_CONVOLUTIONAL_TRAIN = {
+    "optimizer": ("adam", "adam", "nesterov"),
+    "learning_rate": (0.003, 0.002, 0.25),
+    "clip_norm": (5.0, 5.0, 0.1),
+    "dropout": (0.0, 0.1, 0.1),
+}
+
+
+def parse(choice: str) -> tuple[str, str]:
+    preset, _, scale = (part.strip() for part in choice.lower().partition(","))
+    for kind, name, known in (("preset", preset, PRESETS), ("scale", scale, SCALES)):
+        if name not in known:
+            raise UserError(
+                f"--config has the unknown {kind} {name!r}; give PRESET,SCALE with a {kind} "
+                f"from {', '.join(known)}."
+            )
+    return preset, scale
+
+
+def at(scale: str, table: dict) -> dict:
+    return {name: values[SCALES.index(scale)] for name, values in table.items()}
+
+
+def preset_config(preset: str, scale: str) -> ConfigDict:
+    config = ConfigDict()
+    config.precision = "float32"
+    config.train = at(scale, _TRAIN) | {
+        "optimizer": "adam",
+        "clip_norm": 5.0,
+        "kl_anneal_fraction": 0.25,
+        "kl_cycles": 1,
+        "free_bits": 0.0,
+        "bag_weight": 1.0,
+        "word_dropout": 0.0,
+        "dropout": 0.0,
+        "accumulate": 1,
+        "seed": 0,
+        "max_bad_steps": 10,
+    }
+    # How the trained model decodes unless told otherwise.
+    config.decoding = {
+        "temperature": 0.0,
+        "top_k": 0,
+        "top_p": 1.0,
+        "beam_size": 1,
+        "latent_temperature": 1.0,
+        "plan_temperature": 0.0,
+        "block_ngrams": 0,
+        "min_tokens": 1,
+        "max_tokens": 31,
+    }
+    # Speed alone. A field left unset takes the platform's default.
+    speed = "block_rows", "unroll", "softmax_rows", "softmax_words", "steps_per_dispatch"
+    config.execution = {name: config_dict.placeholder(int) for name in speed}
+
+    if preset == "hierarchical":
+        config.model = at(scale, _CONVOLUTIONAL) | {"fusion": False}
+        config.train.update(at(scale, _CONVOLUTIONAL_TRAIN))
+        config.decoding.update(temperature=0.8, top_k=10)
+    else:
+        parts = {"reads": "previous", "planner": "", "title_in_cache": False}
+        config.model = at(scale, _RECURRENT) | parts | SWITCHES[preset]
+        if scale == "paper" and config.model.reads == "history":  # As in Wang et al. (2020).
+            config.model.prior_size = 600
+    return config

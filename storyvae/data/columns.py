@@ -1,0 +1,144 @@
+"""Finds the id, title and story among named fields: those of a table, JSON or a TFDS dataset."""
+
+import dataclasses
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from storyvae.data.entries import FIRST_SENTENCE, Entry, Reading, one_line
+from storyvae.errors import UserError
+
+# Plain names, the best first.
+_IDS = ("storyid", "id", "inputstoryid", "rowid")
+_TITLES = ("storytitle", "title", "prompt")
+_STORIES = ("sentences", "story", "text")
+_SENTENCE = re.compile(r"(?:input)?sentence(\d{1,4})")
+# The Story Cloze Test offers two endings, and says which is right.
+_ENDINGS = {"1": "randomfifthsentencequiz1", "2": "randomfifthsentencequiz2"}
+_ANSWER = "answerrightending"
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+
+
+def plain(name: str) -> str:
+    """A column's name without its case, spaces and punctuation."""
+    return re.sub(r"[\W_]", "", name.lower())
+
+
+def known_columns(names: Iterable[str], reading: Reading) -> int:
+    """How many of `names` mean something to us, which tells a header from other lines."""
+    chosen = [plain(name) for name in (reading.title_column, reading.story_column) if name]
+    known = {*_IDS, *_TITLES, *_STORIES, *chosen}
+    return sum(name in known or bool(_SENTENCE.fullmatch(name)) for name in set(map(plain, names)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Columns:
+    """Where each part of a story stands in a row."""
+
+    names: Sequence[str]
+    id: int | None
+    title: int | None
+    story: int | None  # The whole story. Otherwise it is in `sentences`.
+    sentences: Sequence[int]
+    endings: Mapping[str, int]
+    answer: int | None
+    unread: Sequence[int]
+
+    @classmethod
+    def find(cls, names: Sequence[str], reading: Reading, where: str) -> "Columns":
+        keys = [plain(name) for name in names]
+
+        def place(*choices: str) -> int | None:
+            key = next((key for key in choices if key in keys), None)
+            if key is not None and keys.count(key) > 1:
+                raise UserError(f"{where} has two columns named {key}; remove or rename one.")
+            return None if key is None else keys.index(key)
+
+        def needed(name: str, fix: str) -> int:
+            if (found := place(plain(name))) is None:
+                raise UserError(f"{where} has no column {name}; {fix}.")
+            return found
+
+        listing = ", ".join(one_line(name)[:30] for name in names[:12] if name.strip())
+        untitled = reading.title_column == FIRST_SENTENCE
+        title = story = answer = None
+        sentences, endings = [], {}
+        if reading.title_column and not untitled:
+            title = needed(reading.title_column, f"give --title_column one of: {listing}")
+        elif not untitled and (title := place(*_TITLES)) is None:
+            raise UserError(
+                f"{where} has no title or prompt column (it has: {listing}), and a story is "
+                "written for a title; name the column with --title_column, or let each story's "
+                f"opening stand as its title with --title_column={FIRST_SENTENCE}."
+            )
+
+        numbered = {int(match[1]): key for key in keys if (match := _SENTENCE.fullmatch(key))}
+        if reading.titles_only and not untitled:
+            pass
+        elif reading.story_column:
+            story = needed(reading.story_column, f"give --story_column one of: {listing}")
+        elif numbered:
+            sentences = [
+                needed(numbered.get(n, f"sentence{n}"), "number the sentences without a gap")
+                for n in range(min(1, *numbered), max(numbered) + 1)
+            ]
+            if _ENDINGS["1"] in keys:
+                fix = (
+                    "Story Cloze stories need both endings and the answer, so use a file with them"
+                )
+                endings = {number: needed(key, fix) for number, key in _ENDINGS.items()}
+                answer = needed(_ANSWER, fix)
+        elif (story := place(*_STORIES)) is None:
+            raise UserError(
+                f"{where} has no story column and no sentence1, sentence2, ... (it has: "
+                f"{listing}); name the column with --story_column."
+            )
+        id_ = place(*_IDS)
+        read = {id_, title, story, answer, *sentences, *endings.values()}
+        unread = [i for i in range(len(names)) if i not in read]
+        return cls(names, id_, title, story, sentences, endings, answer, unread)
+
+    def entry(self, cells: Sequence[Any], number: int, where: str, reading: Reading) -> Entry:
+        """The story in one row. Without an id, it takes the row's `number`."""
+
+        def text(i: int, value: Any) -> str:
+            if isinstance(value, list | dict):
+                raise UserError(f"{where}: {self.names[i]} is not text; make it a string.")
+            return "" if value is None else str(value)
+
+        def cell(i: int | None) -> str:
+            return "" if i is None else text(i, cells[i])
+
+        id_ = str(number) if self.id is None else one_line(cell(self.id))
+        if not id_:
+            raise UserError(f"{where} has no storyid; give it one, or remove the row.")
+        story: str | list[str] = [cell(i) for i in self.sentences]
+        if self.answer is not None:
+            if (ending := self.endings.get(cell(self.answer).strip())) is None:
+                raise UserError(f"{where} has no right ending; make its answer 1 or 2.")
+            story = [*story, cell(ending)]
+            reading.notes.add("wrong Story Cloze endings left out", where)
+        elif self.story is not None and isinstance(cells[self.story], list):
+            story = [text(self.story, sentence) for sentence in cells[self.story]]
+        elif self.story is not None:
+            story = cell(self.story)
+        if isinstance(story, list):
+            filled = [i for i, sentence in enumerate(story, 1) if sentence.strip()]
+            if gaps := max(filled, default=0) - len(filled):  # Those at the end are only padding.
+                reading.notes.add("empty sentences skipped", where, gaps)
+        for i in self.unread:
+            if cells[i] not in ("", None):
+                reading.notes.add(f"cells of the column {self.names[i]!r} not read", where)
+        return Entry.of(id_, cell(self.title), story, where)
+
+
+def entries_of(records: Iterable[tuple[str, dict[str, Any]]], reading: Reading) -> Iterator[Entry]:
+    """The stories in records that each name their own fields, and come with their place."""
+    columns = None
+    for number, (where, record) in enumerate(records, 1):
+        if columns is None or columns.names != list(record):
+            columns = Columns.find(list(record), reading, where)
+        entry = columns.entry(list(record.values()), number, where, reading)
+        if _NOT_TEXT.search(entry.id + entry.title + entry.story):
+            raise UserError(f"{where} holds a NUL or a broken character; remove it.")
+        yield entry

@@ -1,0 +1,92 @@
+"""What every reader takes and gives: the user's choices, stories as found, and notes."""
+
+import dataclasses
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from storyvae.text.sentences import split_sentences
+
+FIRST_SENTENCE = "first_sentence"  # As a title column: the story has no title but its opening.
+
+_TAG = r"(?:WP|SP|EU|CW|TT|MP|IP|PM|PI|CC|OT|RF|FF|CS|NSFW|Writing Prompt)"
+_TAGS = rf" ?{_TAG}(?: ?[/,+&] ?{_TAG})* ?"
+_REDDIT_TAGS = re.compile(rf"(?i)[\[{{]{_TAGS}[\]}}]|^(?:\({_TAGS}\) ?)+")
+_LOOSE_APOSTROPHE = re.compile(r"\u2019 (?=(?:s|t|d|m|ll|re|ve)\b)")  # WritingPrompts has these.
+_VISIBLE = re.compile(r"[^\s\u200b\ufeff]")
+
+
+class Notes(dict[str, tuple[int, str]]):
+    """For each thing that was done to the input: how many times, and where first."""
+
+    def add(self, what: str, where: str, count: int = 1) -> None:
+        before, first = self.get(what, (0, where))
+        self[what] = before + count, first
+
+    def merge(self, other: "Notes") -> None:
+        for what, (count, where) in other.items():
+            self.add(what, where, count)
+
+
+@dataclasses.dataclass(frozen=True)
+class Reading:
+    """How to read a file, and the notes that reading it leaves."""
+
+    encoding: str = "utf-8"
+    title_column: str | None = None
+    story_column: str | None = None
+    titles_only: bool = False
+    notes: Notes = dataclasses.field(default_factory=Notes)
+
+
+class Entry(NamedTuple):
+    """A story as its file holds it. Splitting it is slow, so that waits until it is asked for."""
+
+    id: str
+    title: str
+    story: str
+    is_split: bool  # Whether each line of `story` is a sentence.
+    where: str  # For messages.
+
+    @classmethod
+    def of(cls, id_: str, title: str, story: str | Iterable[str], where: str) -> "Entry":
+        """`story` is a whole text, or its sentences."""
+        if isinstance(story, str):
+            return cls(id_, one_line(title), story, False, where)
+        return cls(id_, one_line(title), "\n".join(map(one_line, story)), True, where)
+
+    def sentences(self) -> list[str]:
+        if self.is_split:
+            return list(filter(has_words, self.story.split("\n")))
+        text = _mended(self.story.replace("<newline>", "\n"))
+        return list(filter(has_words, split_sentences(text)))
+
+    def has_story(self) -> bool:
+        return has_words(self.story if self.is_split else self.story.replace("<newline>", ""))
+
+
+def tidied(entry: Entry, reading: Reading) -> Entry:
+    """Settles the title: the opening sentence if that was asked for, and without Reddit's tags."""
+    if reading.title_column == FIRST_SENTENCE:
+        title, *rest = entry.sentences() or [""]
+        reading.notes.add("first sentences taken as titles", entry.where)
+        entry = Entry.of(entry.id, title, rest, entry.where)
+    title, tags = _REDDIT_TAGS.subn(" ", entry.title)
+    if tags and has_words(title):
+        reading.notes.add("titles had a tag such as [ WP ] removed", entry.where)
+        entry = entry._replace(title=one_line(title))
+    return entry._replace(title=_mended(entry.title))
+
+
+def has_words(text: str) -> bool:
+    return _VISIBLE.search(text) is not None
+
+
+def one_line(text: str) -> str:
+    return " ".join(text.split())
+
+
+def _mended(text: str) -> str:
+    """Closes the spaces around a curly apostrophe, so that its word is tokenised as usual."""
+    *broken, last = _LOOSE_APOSTROPHE.split(text)
+    return "\u2019".join([*(part.removesuffix(" ") for part in broken), last])

@@ -1,0 +1,47 @@
+"""What a writer knows of a story so far, with one pure update for training and sampling alike."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
+from storyvae.spec import ModelSpec
+from storyvae.types import EOS, PAD
+
+
+def push(queue: Int[Array, "B M"], line: Int[Array, "B T"]) -> Int[Array, "B M"]:
+    """Appends a line's tokens, and drops the oldest that no longer fit. Both end in padding."""
+    size = queue.shape[1]
+    old, new = (queue != PAD).sum(1, keepdims=True), (line != PAD).sum(1, keepdims=True)
+    place = jnp.maximum(old + new - size, 0) + jnp.arange(size)
+    source = jnp.where(place < old, place, size + place - old)
+    joined = jnp.concatenate([queue, line], 1)
+    return jnp.take_along_axis(joined, source, 1, mode="fill", fill_value=PAD)
+
+
+class Past(NamedTuple):
+    """The tokens that the next sentence is conditioned on."""
+
+    source: Int[Array, "B W"]  # What the encoder reads, as `ModelSpec.reads` chooses.
+    cache: Int[Array, "B M"]  # The last words before the previous line, oldest first.
+
+    @classmethod
+    def of_title(cls, title: Int[Array, "B T"], plan: Int[Array, "B S"], spec: ModelSpec) -> "Past":
+        def empty(size: int) -> Int[Array, "B _"]:
+            return jnp.full((len(title), size), PAD, jnp.int32)
+
+        source = title
+        if spec.reads == "history":
+            source = push(empty(spec.history_size), title)
+        elif spec.reads == "title" and spec.planner:
+            source = push(jnp.concatenate([title, empty(plan.shape[1])], 1), plan)
+        return cls(source, empty(spec.cache_size))
+
+    def after(self, line: Int[Array, "B T"], index: Int[Array, ""], spec: ModelSpec) -> "Past":
+        """The past once `line`, which is sentence `index` from 0, has been written."""
+        if spec.reads == "title":
+            return self
+        if spec.reads == "history":
+            return self._replace(source=push(self.source, line))
+        cached = (self.source != EOS) & ((index > 0) | spec.title_in_cache)
+        return Past(line, push(self.cache, jnp.where(cached, self.source, PAD)))

@@ -1,0 +1,88 @@
+"""The layers of a gated convolutional stack (Gehring et al. 2017). W is words a story."""
+
+import math
+from typing import NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray, UInt32
+
+from storyvae.nn.linear import Product
+
+SQRT_HALF = math.sqrt(0.5)  # Keeps the variance of a sum of two.
+GLU_GAIN = 4.0  # A half-open gate passes a quarter of the variance.
+
+
+def scaled_init(gain: float, inputs: int) -> nn.initializers.Initializer:
+    """Weights that multiply the variance of what passes through them by `gain`."""
+    return nn.initializers.normal(math.sqrt(gain / inputs))
+
+
+class Linear(nn.Module):
+    """A linear layer that starts by keeping the variance, as a deep stack needs."""
+
+    size: int
+    precision: str
+    gain: float = 1.0
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "... I"]) -> Float[Array, "... O"]:
+        inputs = x.shape[-1]
+        kernel = self.param("kernel", scaled_init(self.gain, inputs), (inputs, self.size))
+        return Product(kernel, self.precision)(x) + self.param("bias", nn.zeros, (self.size,))
+
+
+class GatedConvolution(nn.Module):
+    """A convolution and its GLU, and the residual that goes round them. The caller pads."""
+
+    size: int
+    precision: str
+
+    @nn.compact
+    def __call__(
+        self, x: Float[Array, "B W I"], padded: Float[Array, "B _ I"]
+    ) -> tuple[Float[Array, "B W O"], Float[Array, "B W O"]]:
+        """`padded` is `x` with one position fewer than the kernel's width added around it."""
+        length = x.shape[1]
+        shifted = [padded[:, i : i + length] for i in range(padded.shape[1] - length + 1)]
+        convolve = Linear(2 * self.size, self.precision, GLU_GAIN, name="window")
+        if x.shape[-1] != self.size:
+            x = Linear(self.size, self.precision, name="residual")(x)
+        return nn.glu(convolve(jnp.concatenate(shifted, -1))), x
+
+
+class HashedDropout(NamedTuple):
+    """Dropout whose masks are a hash of the row's seed, the position and the channel.
+
+    So neither neighbours nor padding move a mask, and a CPU makes one for a few multiplications.
+    """
+
+    rate: float = 0.0
+    seeds: UInt32[Array, " B"] | None = None
+
+    @classmethod
+    def from_keys(cls, rate: float, keys: PRNGKeyArray | None) -> "HashedDropout":
+        if keys is None or not rate:
+            return cls()
+        return cls(rate, jax.vmap(lambda key: jax.random.bits(key, (), jnp.uint32))(keys))
+
+    def fork(self, count: int) -> list["HashedDropout"]:
+        """Independent ones, for as many places."""
+        if self.seeds is None:
+            return [self] * count
+        return [HashedDropout(self.rate, _scramble(self.seeds + i + 1)) for i in range(count)]
+
+    def __call__(self, x: Float[Array, "B W I"]) -> Float[Array, "B W I"]:
+        if self.seeds is None:
+            return x
+        places = jnp.arange(math.prod(x.shape[1:]), dtype=jnp.uint32).reshape(x.shape[1:])
+        bits = _scramble(_scramble(places) ^ self.seeds[:, None, None])
+        return jnp.where(bits >= jnp.uint32(int(self.rate * 2**32)), x / (1 - self.rate), 0)
+
+
+def _scramble(x: UInt32[Array, "..."]) -> UInt32[Array, "..."]:
+    """A bijection in which every bit stirs every other. The constants are MurmurHash3's."""
+    for shift, factor in (16, 0x85EBCA6B), (13, 0xC2B2AE35):
+        x = (x ^ (x >> shift)) * jnp.uint32(factor)
+    return x ^ (x >> 16)

@@ -1,0 +1,40 @@
+"""The LSTM, for the planners."""
+
+import flax.linen as nn
+import jax.numpy as jnp
+from flax import struct
+from jaxtyping import Array, Float
+
+from storyvae.nn.linear import Product, uniform_init
+
+
+@struct.dataclass
+class LstmCell:
+    """One LSTM step in one product. The state is the output joined with the memory."""
+
+    gates: Product
+    bias: Float[Array, " 4*H"]
+
+    def __call__(
+        self, state: Float[Array, "N 2*H"], x: Float[Array, "N I"], context: None = None
+    ) -> Float[Array, "N 2*H"]:
+        output, memory = jnp.split(state, 2, -1)
+        gates = self.gates(jnp.concatenate([x, output], -1)) + self.bias
+        write, keep, show, candidate = jnp.split(gates, 4, -1)
+        memory = nn.sigmoid(keep) * memory + nn.sigmoid(write) * jnp.tanh(candidate)
+        return jnp.concatenate([nn.sigmoid(show) * jnp.tanh(memory), memory], -1)
+
+
+class Lstm(nn.Module):
+    """Holds the weights of an `LstmCell`."""
+
+    input_size: int
+    size: int
+    precision: str
+
+    @nn.compact
+    def __call__(self) -> LstmCell:
+        kernel = self.param("gates", uniform_init, (self.input_size + self.size, 4 * self.size))
+        return LstmCell(
+            Product(kernel, self.precision), self.param("bias", nn.zeros, (4 * self.size,))
+        )
