@@ -40,7 +40,7 @@ def define_reading(values: flags.FlagValues) -> None:
 
 def reading(values: flags.FlagValues) -> dict[str, str]:
     """The flags of `define_reading`, as the readers' keywords."""
-    return {name: values[name].value for name in ("encoding", "title_column", "story_column")}
+    return {name: getattr(values, name) for name in ("encoding", "title_column", "story_column")}
 
 
 def define_hosts(values: flags.FlagValues) -> None:

@@ -116,7 +116,8 @@ def _usable(paths: Sequence[str], reading: Reading) -> Iterator[Entry]:
 
 
 def _survey(name: str, paths: Sequence[str], reading: Reading, cut: bool) -> _Survey:
-    keys, ids, is_split = [], set(), True
+    keys: list[str] = []
+    ids, is_split = set(), True
     for entry in _progress(_usable(paths, reading), f"Checking {name}"):
         if not cut and (len(keys) < _CHECKED_IN_FULL or looks_too_long(entry)):
             checked_lines(entry)  # The workers check every story, but only after the build.

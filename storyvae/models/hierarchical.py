@@ -197,7 +197,8 @@ class Hierarchical(nn.Module):
         self._check_width(words.shape[1])
         *frozen, learning = self._networks()
         features = [network(title, words, HashedDropout()) for network in frozen]
-        return self._fuse(*features, learning(title, words, HashedDropout.from_keys(dropout, keys)))
+        features.append(learning(title, words, HashedDropout.from_keys(dropout, keys)))
+        return self._fuse(*features)
 
     def begin_story(
         self, title: Int[Array, "B T"], plan: Int[Array, "B K"], width: int

@@ -1,5 +1,7 @@
 """Scores on held-out stories: the full softmax, fixed noise, no dropout, and a KL weight of 1."""
 
+from typing import Any
+
 import jax
 import numpy as np
 from jax import lax
@@ -29,7 +31,7 @@ class Validator:
         sums = LossSums(*np.array(jax.device_get(batches), np.float64).sum(0).tolist())
         bound = sums.total(kl_weight=1, bag_weight=0)
         with np.errstate(over="ignore"):
-            scores = {
+            scores: dict[str, Any] = {
                 "valid_loss": bound / sums.sentences,
                 "valid_reconstruction": sums.reconstruction / sums.sentences,
                 "valid_kl": sums.kl / sums.sentences,
