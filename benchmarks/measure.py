@@ -1,4 +1,7 @@
-"""Times storyvae once, in a process of its own, and prints one JSON line. `speed` calls it."""
+"""Times storyvae once, in a process of its own, and prints one JSON line.
+
+    python -m benchmarks.measure --data=PREPARED [--preset=as2s,paper] [--config.FIELD=VALUE ...]
+"""
 
 import dataclasses
 import json
@@ -13,7 +16,7 @@ import numpy as np
 from absl import app, flags
 
 from storyvae.cli.config import read_config, specs
-from storyvae.data.corpus import Corpus
+from storyvae.data.corpus import Corpus, Split
 from storyvae.models.build import build
 from storyvae.models.folder import Description
 from storyvae.nn.linear import contract
@@ -27,6 +30,8 @@ from storyvae.training.feed import Feed
 from storyvae.training.step import initial_state, make_train_step
 
 _DATA = flags.DEFINE_string("data", None, "A prepared folder.", required=True)
+_PRESET = flags.DEFINE_string("preset", "cvae_cache,paper", "What --config is to `train`.")
+_STORY_TOKENS = flags.DEFINE_integer("story_tokens", 0, "Regroup into stories about this long.")
 _STEPS = flags.DEFINE_integer("steps", 3, "Timed repeats, after one that compiles.")
 _DECODE = flags.DEFINE_bool("decode", True, "Time decoding too.")
 BATCH, WORDS = 80, 12  # As the baseline has them.
@@ -72,13 +77,21 @@ def filled(words: Vocabulary, size: int) -> Vocabulary:
     return Vocabulary([*known, *(f"<{i}>" for i in range(len(known), size))])
 
 
+def regrouped(split: Split, tokens: int) -> Split:
+    """The same lines, in stories of equal counts of sentences that average `tokens`."""
+    lengths = np.diff(split.line_starts)
+    lines = 1 + round(tokens / lengths.mean())
+    return split._replace(story_starts=np.arange(0, len(lengths) + 1, lines))
+
+
 def main(argv: list[str]) -> None:
     startup.keep_freed_memory()
-    config = read_config("cvae_cache,paper", [f"--config.train.batch_size={BATCH}", *argv[1:]])
+    config = read_config(_PRESET.value, [f"--config.train.batch_size={BATCH}", *argv[1:]])
     model, train, execution, _ = specs(config, jax.default_backend())
     corpus = Corpus.open(_DATA.value)
+    split = regrouped(corpus.train, _STORY_TOKENS.value) if _STORY_TOKENS.value else corpus.train
     description = Description(model, filled(corpus.vocabulary, model.vocab_size), 5)
-    feed = Feed(corpus.train, corpus.vocabulary, description, train)
+    feed = Feed(split, corpus.vocabulary, description, train)
     width = execution.steps_per_dispatch
     step = make_train_step(build(model, execution), train)
     state = devices.replicate(initial_state(model, train))
@@ -93,14 +106,15 @@ def main(argv: list[str]) -> None:
 
     seconds, compile_seconds = timed(train_some)
     speed = train.batch_size * width * dispatches / seconds
+    lines = split.padded(np.arange(min(1000, split.size)), split.shape, model.vocab_size)
     result = {"train_stories_per_s": speed, "train_compile_s": compile_seconds}
+    result["train_tokens_per_s"] = speed * np.count_nonzero(lines[:, 1:]) / len(lines)
     result["peak_rss_mb"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
     if memory := jax.local_devices()[0].memory_stats():
         result["peak_device_mb"] = memory["peak_bytes_in_use"] / 2**20
-    lines = corpus.train.padded(np.arange(1000), corpus.train.shape, model.vocab_size)
     rate = matrix_rate(execution.precision)
     result["matrix_gflop_per_s"] = rate / 1e9
-    if not train.negatives and isinstance(model, ModelSpec):
+    if not train.negatives and isinstance(model, ModelSpec) and model.cache_size:
         result["train_percent_of_matrix_rate"] = 100 * speed * training_flops(model, lines) / rate
 
     if _DECODE.value:
@@ -114,6 +128,7 @@ def main(argv: list[str]) -> None:
 
         seconds, result["decode_compile_s"] = decode(BATCH)
         result["decode_stories_per_s"] = BATCH / seconds
+        result["decode_tokens_per_s"] = BATCH * description.sentences * WORDS / seconds
         result["one_story_ms"] = 1000 * decode(1)[0]
     print(json.dumps(result))
 

@@ -31,11 +31,6 @@ CASES = {
     "blocked": [_BF16, "--config.execution.block_rows=512"],
     "plain_softmax": [_BF16, "--config.execution.softmax_rows=0", "--nodecode"],
 }
-_HIGHER_IS_BETTER = {
-    "train_stories_per_s": True,
-    "decode_stories_per_s": True,
-    "one_story_ms": False,
-}
 
 _DATA = flags.DEFINE_string("data", None, "A prepared folder.", required=True)
 _BASELINE = flags.DEFINE_string("baseline", None, "The baseline's command line.")
@@ -52,8 +47,13 @@ flags.register_validator(
 )
 
 
+def allocator_settings() -> dict[str, str]:
+    """What our commands tell glibc, as the environment of another program."""
+    return {name: str(value) for name, (_, value) in ALLOCATOR_SETTINGS.items()}
+
+
 def measure(label: str, command: list[str], allocator: bool) -> dict[str, float]:
-    settings = {name: str(value) for name, (_, value) in ALLOCATOR_SETTINGS.items() if allocator}
+    settings = allocator_settings() if allocator else {}
     command = [*command, f"--steps={_STEPS.value}"]
     run = subprocess.run(
         command, env=os.environ | settings, stdout=subprocess.PIPE, text=True, check=True
@@ -68,7 +68,7 @@ def report(label: str, ours: list[dict[str, float]], theirs: list[dict[str, floa
     for key in ours[0]:
         line = f"{key:<32}{statistics.median(run[key] for run in ours):>10.1f}"
         if theirs and key in theirs[0]:
-            power = 1 if _HIGHER_IS_BETTER.get(key, True) else -1
+            power = -1 if key == "one_story_ms" else 1  # As a speed-up.
             ratios = [(a[key] / b[key]) ** power for a, b in zip(ours, theirs, strict=True)]
             line += f"{statistics.median(run[key] for run in theirs):>10.1f}"
             line += f"  {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
