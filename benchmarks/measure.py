@@ -1,6 +1,6 @@
 """Times storyvae once, in a process of its own, and prints one JSON line.
 
-    python -m benchmarks.measure --data=PREPARED [--preset=as2s,paper] [--config.FIELD=VALUE ...]
+python -m benchmarks.measure --data=PREPARED [--preset=as2s,paper] [--config.FIELD=VALUE ...]
 """
 
 import dataclasses
@@ -104,7 +104,12 @@ def main(argv: list[str]) -> None:
             state, metrics, _ = step(state, feed.training(j * width, width, width))
         return metrics
 
-    seconds, compile_seconds = timed(train_some)
+    start = time.perf_counter()
+    jax.block_until_ready(train_some(0))
+    first_seconds = time.perf_counter() - start
+    startup.return_freed_memory()  # As the training loop does.
+    seconds, _ = timed(lambda i: train_some(i + 1))
+    compile_seconds = first_seconds - seconds
     speed = train.batch_size * width * dispatches / seconds
     lines = split.padded(np.arange(min(1000, split.size)), split.shape, model.vocab_size)
     result = {"train_stories_per_s": speed, "train_compile_s": compile_seconds}

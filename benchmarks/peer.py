@@ -98,11 +98,11 @@ def measure_eole(corpus: Corpus, steps: int) -> dict[str, float]:
         options += f" -batch_type sents -batch_size {STORIES} -compute_dtype fp32 -report_time"
         files = "-model_path model -src source -output written"
         log = eole(folder, "predict", *files.split(), *options.split())
-        (seconds,) = re.findall(r"Total prediction time \(s\): ([\d.]+)", log)
+        seconds = re.findall(r"(?:Step 0 time|time including all) \(s\): ([\d.]+)", log)
         written = len((folder / "written").read_text().split())
     return {
         "train_tokens_per_s": statistics.median(map(float, rates[1:])),
-        "decode_tokens_per_s": written / float(seconds),
+        "decode_tokens_per_s": written / sum(map(float, seconds)),
     }
 
 

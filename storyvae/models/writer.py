@@ -1,5 +1,6 @@
 """The recurrent writer. CVAE-Cache, Plan-CVAE and their baselines are switches on it."""
 
+import functools
 from typing import NamedTuple
 
 import flax.linen as nn
@@ -95,7 +96,7 @@ class Writer(nn.Module):
         return OutputLayer(table, self.param(f"{name}_bias", nn.zeros, (words,)))
 
     def embed(self, words: Int[Array, "..."]) -> Float[Array, "... E"]:
-        return jnp.take(self.embedding, words, axis=0, mode="clip")
+        return jnp.take(self.embedding, words, axis=0, mode="clip").astype(jnp.float32)
 
     def encode(
         self, lines: Int[Array, "... T"]
@@ -229,7 +230,14 @@ class Writer(nn.Module):
         self, state: Float[Array, "B H"], word: Int[Array, " B"], context: Context
     ) -> tuple[Float[Array, "B H"], Float[Array, "B H"]]:
         """The next state, and what the output layer reads. PAD leaves a row as it is."""
-        after = self._cell(context)(state, self.embed(word), context)
+        advance = functools.partial(self._cell(context), state, self.embed(word))
+        if context.cache and self.execution.block_rows:  # As in `_decode`, skip an empty cache.
+            without = context._replace(cache=None)
+            after = lax.cond(
+                context.cache.real.any(), lambda: advance(context), lambda: advance(without)
+            )
+        else:
+            after = advance(context)
         return jnp.where(word[:, None] == PAD, state, after), after
 
     def end_sentence(

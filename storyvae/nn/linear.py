@@ -24,19 +24,22 @@ def contract(
     return jnp.einsum(pattern, a, b, preferred_element_type=jnp.float32)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
 def matmul(
-    x: Float[Array, "N I"], kernel: Float[Array, "I O"], precision: str
+    x: Float[Array, "N I"], kernel: Float[Array, "_ _"], precision: str, axes: str = "io"
 ) -> Float[Array, "N O"]:
-    """`x @ kernel`. Unlike plain autodiff, it keeps `precision` in the backward products too."""
-    return contract("ni,io->no", x, kernel, precision)
+    """`x @ kernel`, or with axes "oi" `x @ kernel.T`.
+
+    Unlike plain autodiff, it keeps `precision` in the backward products too.
+    """
+    return contract(f"ni,{axes}->no", x, kernel, precision)
 
 
 matmul.defvjp(
-    lambda x, kernel, precision: (matmul(x, kernel, precision), (x, kernel)),
-    lambda precision, saved, dy: (
-        contract("no,io->ni", dy, saved[1], precision),
-        contract("ni,no->io", saved[0], dy, precision),
+    lambda x, kernel, precision, axes: (matmul(x, kernel, precision, axes), (x, kernel)),
+    lambda precision, axes, saved, dy: (
+        contract(f"no,{axes}->ni", dy, saved[1], precision),
+        contract(f"ni,no->{axes}", saved[0], dy, precision),
     ),
 )
 
@@ -51,6 +54,10 @@ class Product:
     def __call__(self, x: Float[Array, "... I"]) -> Float[Array, "... O"]:
         y = matmul(x.reshape(-1, x.shape[-1]), self.kernel, self.precision)
         return y.reshape(*x.shape[:-1], -1)
+
+    def rounded(self) -> "Product":
+        """The same product, which no longer rounds its kernel at each turn of a loop."""
+        return Product(self.kernel.astype(self.precision), self.precision)
 
 
 class Dense(nn.Module):

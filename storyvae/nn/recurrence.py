@@ -73,7 +73,7 @@ def _take(tree: PyTree, *index: Array) -> PyTree:
 def _put(tree: PyTree, values: PyTree, *index: Array) -> PyTree:
     def put(x: Array, value: Array) -> Array:
         if jnp.ndim(index[0]) == 0:
-            return lax.dynamic_update_index_in_dim(x, value, index[0], 0)
+            return lax.dynamic_update_index_in_dim(x, value.astype(x.dtype), index[0], 0)
         return x.at[index].set(value, mode="drop", unique_indices=True)
 
     return jax.tree.map(put, tree, values)
@@ -126,6 +126,7 @@ def _forward(
 ) -> tuple[Array, PyTree]:
     schedule = _schedule(lengths, groups)
     products, others, _ = _split(cell)
+    products = [product.rounded() for product in products]
     shape = groups * inputs.shape[1], schedule.rows.shape[1]
 
     def run_group(carry: PyTree, group: _Schedule) -> tuple[PyTree, None]:
@@ -153,14 +154,13 @@ class _Gradients(NamedTuple):
     kernels: Matrices
     others: list[Array]
     inputs: Array
-    pending: tuple[
-        Matrices, Matrices
-    ]  # Products' inputs and output gradients, not yet in `kernels`.
+    pending: tuple[Matrices, Matrices]  # Inputs and output gradients, not yet in `kernels`.
 
 
 def _backward(groups: int, saved: PyTree, d_states: Array) -> PyTree:
     cell, state, inputs, context, schedule, states, tape = saved
     products, others, join = _split(cell)
+    kernels, products = [p.kernel for p in products], [p.rounded() for p in products]
     rows = schedule.rows.shape[1]
     slots = max(1, min(_ROWS_PER_WEIGHT_GRADIENT // rows, inputs.shape[1]))
 
@@ -212,8 +212,10 @@ def _backward(groups: int, saved: PyTree, d_states: Array) -> PyTree:
         d_first, d_context, total = lax.fori_loop(0, group.lengths[0], run_block, start)
         return (_put(d_rows, (d_first, d_context), group.rows), total), None
 
-    kernels = [product.kernel for product in products]
-    xs, dys = ([jnp.zeros((slots, rows, k.shape[axis])) for k in kernels] for axis in (0, 1))
+    xs, dys = (
+        [jnp.zeros((slots, rows, p.kernel.shape[axis]), p.precision) for p in products]
+        for axis in (0, 1)
+    )
     start = (
         _zeros((state, context)),
         _Gradients(_zeros(kernels), _zeros(others), _zeros(inputs), (xs, dys)),

@@ -24,7 +24,7 @@ class OutputLayer(NamedTuple):
     bias: Float[Array, " V"]
 
     def logits(self, states: Float[Array, "N H"], precision: str) -> Float[Array, "N V"]:
-        return matmul(states, self.table.T, precision) + self.bias
+        return matmul(states, self.table, precision, "oi") + self.bias
 
 
 class Shortlist(NamedTuple):
@@ -90,7 +90,7 @@ _permute.defvjp(
 
 def _score_chunk(
     execution: Execution,
-    layer: OutputLayer,
+    layer: OutputLayer,  # Already rounded.
     words: Int[Array, ""],
     states: Float[Array, "R H"],
     targets: Int[Array, "R K"],
@@ -114,10 +114,12 @@ def _score_chunk(
         logits = product("rh,vh->rv", states, tile.table) + jnp.where(fresh, tile.bias, _MASKED)
         peak = logits.max(1)
         exp = jnp.exp(logits - peak[:, None])
-        return exps.at[i].set(exp), peaks.at[i].set(peak), sums.at[i].set(exp.sum(1))
+        exps = lax.dynamic_update_index_in_dim(exps, exp.astype(exps.dtype), i, 0)
+        return exps, peaks.at[i].set(peak), sums.at[i].set(exp.sum(1))
 
     shape = most_tiles, len(states)
-    start = lax.empty((*shape, width), jnp.float32), jnp.full(shape, _MASKED), jnp.zeros(shape)
+    exps = lax.empty((*shape, width), jnp.dtype(execution.precision))
+    start = exps, jnp.full(shape, _MASKED), jnp.zeros(shape)
     exps, peaks, sums = lax.fori_loop(0, tiles, exponentiate, start)
     log_normalisers = jax.nn.logsumexp(peaks, 0, b=sums)
 
@@ -149,12 +151,13 @@ def _tiled_forward(
 ) -> tuple[Array, tuple[OutputLayer, Array]]:
     used = (targets >= 0).any(1)
     order, _ = _true_first(used)
+    rounded = layer._replace(table=layer.table.astype(execution.precision))
 
     def run_chunk(size: int, first: Array, i: Array, carry: PyTree) -> PyTree:
         loss, d_layer, d_states = carry
         rows = order.at[first + i * size + jnp.arange(size)].get(mode="fill", fill_value=len(order))
         chunk = states.at[rows].get(mode="clip"), targets.at[rows].get(mode="fill", fill_value=-1)
-        share, d_chunk, d_layer = _score_chunk(execution, layer, words, *chunk, d_layer)
+        share, d_chunk, d_layer = _score_chunk(execution, rounded, words, *chunk, d_layer)
         return loss + share, d_layer, d_states.at[rows].set(d_chunk, mode="drop")
 
     carry = jnp.zeros(()), jax.tree.map(jnp.zeros_like, layer), jnp.zeros_like(states)

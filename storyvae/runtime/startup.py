@@ -1,4 +1,4 @@
-"""Settings of the whole process. The commands apply them; importing the library changes nothing."""
+"""Settings of the whole process, which the commands apply. Importing the library changes none."""
 
 import ctypes
 import os
@@ -22,6 +22,12 @@ def keep_freed_memory() -> None:
         for name, (option, value) in ALLOCATOR_SETTINGS.items():
             if name not in os.environ:
                 ctypes.CDLL(None).mallopt(option, value)
+
+
+def return_freed_memory() -> None:
+    """For after a first step, whose scratch memory the second may not fit into again."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def cache_compiled_programs() -> None:

@@ -15,9 +15,14 @@ from storyvae.runtime import devices
 from storyvae.sampling.choice import Chooser
 from storyvae.sampling.prompts import Order, Prompter, title_words
 from storyvae.sampling.sampler import make_sampler
-from storyvae.spec import Execution, Request
+from storyvae.spec import Execution, ModelSpec, Request
 from storyvae.text.display import readable
 from storyvae.types import Params
+
+
+def _rounded(weights: jax.Array, precision: str) -> jax.Array:
+    """Rounds a matrix once, where the sampler would round it for every word."""
+    return weights.astype(precision) if weights.ndim == 2 else weights
 
 
 class Narrator:
@@ -25,6 +30,8 @@ class Narrator:
 
     def __init__(self, description: Description, params: Params, execution: Execution) -> None:
         self.description = description
+        if isinstance(description.spec, ModelSpec):  # Its matrices only ever enter products.
+            params = jax.tree.map(lambda x: _rounded(x, execution.precision), params)
         self._params = devices.replicate(params)
         self._sampler = make_sampler(build(description.spec, execution))
 

@@ -16,7 +16,7 @@ from storyvae.data.corpus import Corpus
 from storyvae.errors import UserError
 from storyvae.models.build import build
 from storyvae.models.folder import Description, SavedModel
-from storyvae.runtime import devices
+from storyvae.runtime import devices, startup
 from storyvae.runtime.checkpoints import Checkpoints
 from storyvae.spec import Execution, TrainSpec
 from storyvae.training import workdir
@@ -148,6 +148,9 @@ class Trainer:
                 batch = self._train.training(step, count, width, stop=bool(self._signal))
                 state, *results = train_step(state, batch)
                 sent, step = (step, count, results), step + count
+                if not pending:
+                    jax.block_until_ready(results)
+                    startup.return_freed_memory()
             if pending:
                 first, count, results = pending
                 columns, stop = jax.device_get(results)
