@@ -78,7 +78,10 @@ def test_only_a_cache_recalls_a_word_from_three_sentences_back(cli, tmp_path, pr
         return [f"Ann found a {thing}.", "She went home.", "It got late.", f"She lost the {thing}."]
 
     data = prepared(tmp_path, [("A find", story(thing)) for thing in THINGS])
-    model = train(cli, preset, data, tmp_path / "run", 300, "--config.train.kl_anneal_fraction=0")
+    # The loss rests on a plateau for up to 200 steps before the cache comes into use.
+    settings = "kl_anneal_fraction=0", "learning_rate=0.02", "decay_fraction=0.3"
+    flags = (f"--config.train.{setting}" for setting in settings)
+    model = train(cli, preset, data, tmp_path / "run", 500, *flags)
     written = {thing: model.generate("A find", opening=story(thing)[0]) for thing in THINGS}
     assert all(list(written[thing].sentences[:3]) == story(thing)[:3] for thing in THINGS)
     recalled = sum(list(written[thing].sentences) == story(thing) for thing in THINGS)
