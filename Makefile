@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/installed
 
-.PHONY: demo test lint install-check
+.PHONY: demo test lint notebooks stand-ins install-check
 
 $(READY): pyproject.toml requirements.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "storyvae needs Python 3.11 or later; try: make PYTHON=python3.11")'
@@ -27,6 +27,16 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+notebooks: $(READY)
+	$(BIN)/python -m pip install --quiet --editable '.[notebooks]'
+	@copy=$$(mktemp -d) && trap 'rm -rf "$$copy"' EXIT && cp notebooks/*.ipynb "$$copy" && \
+	PATH="$(abspath $(BIN)):$$PATH" TMPDIR="$$copy" jupyter execute "$$copy"/*.ipynb
+
+# Installs PyTorch, and downloads two small models.
+stand-ins: $(READY)
+	$(BIN)/python -m pip install --quiet --editable '.[stand-ins]' torch==2.13.0
+	$(BIN)/pytest -q tests/test_stand_ins.py
 
 install-check:
 	PYTHON=$(PYTHON) bash .ci/install-check

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 from storyvae.errors import UserError
 
 if TYPE_CHECKING:
-    from storyvae.api import Story, StoryModel, load
+    from storyvae.api import Latents, Score, SentenceTrace, Story, StoryModel, Trace, load
 
-__all__ = ["Story", "StoryModel", "UserError", "load"]
+__all__ = ["Latents", "Score", "SentenceTrace", "Story", "StoryModel", "Trace", "UserError", "load"]
 __version__ = "0.1.0"
 
 

@@ -14,7 +14,16 @@ from etils import epath
 from storyvae.errors import UserError
 
 # Raising a version needs a migration in `read_record`, and a fixture in tests/released/.
-VERSIONS = {"corpus": 1, "vocabulary": 1, "model": 1, "run": 1, "checkpoint": 1, "stories": 1}
+VERSIONS = {
+    "corpus": 1,
+    "vocabulary": 1,
+    "model": 1,
+    "run": 1,
+    "checkpoint": 1,
+    "stories": 1,
+    "scores": 1,
+    "sheets": 1,
+}
 
 
 class NewerFormatError(UserError):
@@ -71,6 +80,17 @@ def new_folder(path: str) -> Iterator[epath.Path]:
         draft.mkdir()
         yield epath.Path(draft)
         draft.replace(target)
+
+
+def check_new_file(flag: str, path: str, overwrite: bool) -> None:
+    """Refuses to replace a file unasked, and makes its folder."""
+    check_local(path)
+    target = pathlib.Path(path)
+    if target.exists() and not target.is_file():
+        raise UserError(f"{flag}={path} is not a regular file; name one, or leave {flag} out.")
+    if target.exists() and not overwrite:
+        raise UserError(f"{path} already exists; name another {flag}, or pass --overwrite.")
+    target.parent.mkdir(parents=True, exist_ok=True)
 
 
 def is_local(path: epath.PathLike) -> bool:

@@ -13,10 +13,10 @@ import numpy as np
 
 from storyvae.configs.presets import SWITCHES
 from storyvae.models.build import param_shapes
+from storyvae.models.forcing import arrange
 from storyvae.spec import ConvSpec, Execution, ModelSpec
 from storyvae.text.keywords import Rake
 from storyvae.text.vocabulary import SPECIALS, Vocabulary
-from storyvae.training.feed import arrange
 
 ROOT = pathlib.Path(__file__).parent.parent
 DEMO = ROOT / "storyvae" / "data" / "demo.csv"

@@ -3,6 +3,8 @@
 It shares no code with the package, and knows nothing of padding or batches.
 """
 
+import collections
+
 import numpy as np
 
 BOS, EOS = 2, 3
@@ -39,11 +41,11 @@ def bi_gru(p, vectors):
     return np.hstack([forward, backward[::-1]]), np.concatenate([forward[-1], backward[-1]])
 
 
-def attend(p, s, states):  # Eq. 6.
+def attention(p, s, states):  # Eq. 6.
     scores = np.array(
         [p["score"] @ np.tanh(h @ p["key"] + p["bias"] + s @ p["query"]) for h in states]
     )
-    return np.exp(log_softmax(scores)) @ states
+    return np.exp(log_softmax(scores))
 
 
 def score_plan(p, spec, title, plan):
@@ -63,8 +65,12 @@ def score_plan(p, spec, title, plan):
     return nats, all_logits
 
 
-def score_story(p, spec, story, noise, plan=(), from_prior=False):
-    """Returns (reconstruction, KL, bag of words, plan) and the logits of each sentence's tokens."""
+def score_story(p, spec, story, noise, plan=(), from_prior=False, seen=None):
+    """Returns (reconstruction, KL, bag of words, plan) and the logits of each sentence's tokens.
+
+    `seen` is a dict of lists, which collects what is computed along the way.
+    """
+    seen = collections.defaultdict(list) if seen is None else seen
     table = p["embedding"]
     reconstruction = kl = bag = 0.0
     all_logits = []
@@ -85,6 +91,7 @@ def score_story(p, spec, story, noise, plan=(), from_prior=False):
             mu_p, log_var_p = np.split(linear(p["prior"]["out"], hidden), 2)  # Eq. 4.
             sd, sd_p = np.exp(log_var / 2), np.exp(log_var_p / 2)
             kl += np.sum(np.log(sd_p / sd) + (sd**2 + (mu - mu_p) ** 2) / (2 * sd_p**2) - 0.5)
+            seen["gaussians"].append((mu, sd, mu_p, sd_p))
             z = mu_p + sd_p * noise[i - 1] if from_prior else mu + sd * noise[i - 1]
             hidden = np.tanh(linear(p["bag_hidden"], z, c))
             bag -= log_softmax(p.get("bag_table", table) @ hidden + p["bag_bias"])[
@@ -100,11 +107,16 @@ def score_story(p, spec, story, noise, plan=(), from_prior=False):
             s = linear(p["start"], z, c)  # Eq. 5.
         all_logits.append([])
         for word, target in zip([BOS, *story[i][:-1]], story[i], strict=True):
-            read = attend(p["attention"], s, previous) if spec.attention_size else np.zeros(0)
+            read = np.zeros(0)
+            if spec.attention_size:
+                seen["attention", i].append(attention(p["attention"], s, previous))
+                read = seen["attention", i][-1] @ previous
             if cache:
-                from_cache = attend(p["cache_attention"], s, cached)
+                seen["cache_attention", i].append(attention(p["cache_attention"], s, cached))
+                from_cache = seen["cache_attention", i][-1] @ cached
                 u, v, w = np.split(p["gate"], [len(s), 3 * len(s)])
                 gate = sigmoid(s @ u + read @ v + from_cache @ w)  # Eq. 7.
+                seen["gate", i].append(gate)
                 read = (1 - gate) * from_cache + gate * read  # Eq. 8.
             s = gru(p["decoder"], s, np.concatenate([table[word], read]))
             all_logits[-1].append(p.get("output_table", table) @ s + p["output_bias"])

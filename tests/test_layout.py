@@ -14,7 +14,8 @@ LAYERS = [
     {"data"},
     {"models"},
     {"training", "sampling"},
-    {"api"},
+    {"probing"},
+    {"evaluation", "api"},
     {"cli"},
     {"__init__", "__main__"},
 ]
@@ -22,6 +23,9 @@ DOORS = {
     "absl": "cli/",
     "ml_collections": "cli/config.py",
     "nltk": "text/tokens.py",
+    "matplotlib": ("evaluation/plots.py", "evaluation/report.py"),
+    "torch": "evaluation/stand_ins.py",
+    "transformers": "evaluation/stand_ins.py",
     "orbax": "runtime/checkpoints.py",
     "tensorflow_datasets": ("data/builders.py", "data/datasets.py"),
 }

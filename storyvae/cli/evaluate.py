@@ -1,86 +1,122 @@
-"""usage: storyvae evaluate --stories=FILE.jsonl --references=FILE [--json]
+"""usage: storyvae evaluate [--stories=FILE] [--model=DIR] --references=FILE [--json]
 
-Prints BLEU 1-4 and distinct 1-4 (0 to 100), mean length and the count of stories. Each story is
-matched by its id to a row of the references. Distinct scores fall as the count grows, so compare
-them only at the same count.
+Scores one system. --stories gives BLEU, distinct, repetition and keyword use, and with --data the
+copying from the training set. --model gives perplexity, the use of the latent and title ranking,
+and with --cloze the Story Cloze accuracy. docs/evaluating.md defines each score.
 """
 
 import json
-import logging
+import os
+from typing import TYPE_CHECKING
 
 from absl import flags
 
-from storyvae.cli import common
+import storyvae
+from storyvae import files
+from storyvae.cli import common, scoring
 from storyvae.errors import UserError
-from storyvae.metrics import overlap
+from storyvae.spec import MAX_DRAWS, MAX_SEED, Execution
 
-_LOG = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from storyvae.evaluation.results import Result
+    from storyvae.evaluation.systems import References
 
 
 def define_flags(values: flags.FlagValues) -> None:
     common.define_path(
-        values, "stories", "Name a JSON Lines file with `id` and `story`, as `generate` writes."
+        values,
+        "stories",
+        "JSON Lines or a table with `id` and `story`, or text with one story a line.",
     )
+    scoring.define_references(values)
+    common.define_path(values, "data", "The prepared data that the system was trained on.")
     common.define_path(
-        values, "references", "Name the table of human stories that the titles came from."
+        values, "model", "A workdir, an export or `shipped`, to score the references."
     )
+    common.define_path(values, "cloze", "With --model: a Story Cloze Test file with its answers.")
+    flags.DEFINE_integer(
+        "limit", 1000, "References that --model and --stand_ins score. 0: all.", 0, None, values
+    )
+    flags.DEFINE_integer("draws", 20, "Of z, for the importance weights.", 1, MAX_DRAWS, values)
+    flags.DEFINE_integer("seed", 0, "The seed of z and of the rival titles.", 0, MAX_SEED, values)
+    scoring.define_stand_ins(values)
     flags.DEFINE_bool("json", False, "Print one JSON object.", values)
-    common.define_reading(values)
+    common.define_path(values, "out", "A .json file to keep the scores in, for `compare`.")
+    flags.DEFINE_bool("overwrite", False, "Replace --out if it exists.", values)
 
 
 def run(values: flags.FlagValues) -> None:
-    common.require(values, "stories", "references")
-    scores = overlap.score(*_matched(values.stories, values.references, common.reading(values)))
-    if values.json:
-        print(json.dumps(scores))
-        return
-    print(f"{'':<9}" + "".join(f"{n:>8}" for n in overlap.ORDERS))
-    for label in ("BLEU", "distinct"):
-        print(
-            f"{label:<9}"
-            + "".join(f"{scores[f'{label.lower()}_{n}']:>8.2f}" for n in overlap.ORDERS)
-        )
+    if not (values.stories or values.model):
+        raise UserError("--stories is missing. Name a file of stories to score, or a --model.")
+    for flag, needed in (("cloze", "model"), ("data", "stories"), ("stand_ins", "stories")):
+        if values[flag].value and not values[needed].value:
+            raise UserError(f"--{flag} does nothing without --{needed}; add that, or leave it out.")
+    common.require(values, "references")
+    if values.out:
+        files.check_new_file("--out", values.out, values.overwrite)
+
+    from storyvae.evaluation.results import Result
+    from storyvae.evaluation.systems import References, read_system
+    from storyvae.evaluation.text import score_text
+    from storyvae.evaluation.training_set import TrainingSet
+
+    references = References(values.references, **common.reading(values))
+    result = Result(os.path.basename(values.stories or values.model))
+    result.signature["storyvae"] = storyvae.__version__
+    if values.stories:
+        system = read_system(result.name, values.stories, references)
+        result = score_text(system, TrainingSet(values.data) if values.data else None)
+        if stand_ins := scoring.stand_ins(values):
+            stand_ins.add_to(result, system, values.limit)
+    if values.model:
+        _add_model_scores(result, references, values)
+    if values.out:
+        result.write(values.out)
     print(
-        f"{scores['stories']:,} stories of {scores['length']:.1f} tokens (references: "
-        f"{scores['reference_length']:.1f})"
+        json.dumps(result.scores | {"signature": result.signed}) if values.json else _listed(result)
     )
 
 
-def _matched(
-    stories_path: str, references_path: str, reading: dict[str, str]
-) -> tuple[list[list[str]], list[list[str]]]:
-    """The tokens of each story and of its reference."""
-    from storyvae.data.readers import read_stories
-    from storyvae.data.stories import read_story_file
-    from storyvae.text.tokens import tokenize
+def _add_model_scores(result: "Result", references: "References", values: flags.FlagValues) -> None:
+    import jax
 
-    references: dict[str, str] = {}
-    for row in read_stories(references_path, **reading):
-        if row.id in references:
-            raise UserError(f"{row.where} repeats the id {row.id!r}; give each reference its own.")
-        references[row.id] = " ".join(row.sentences)
+    from storyvae.evaluation.likelihood import Examiner, read_cloze
+    from storyvae.evaluation.systems import fingerprint
+    from storyvae.models.folder import SHIPPED_MODEL, read_model
+    from storyvae.runtime import startup
 
-    stories: dict[tuple[str, int], str] = {}
-    for where, story in read_story_file(stories_path):
-        if story.id not in references:
-            raise UserError(
-                f"{where}: the id {story.id!r} is not in {references_path}; generate with "
-                f"--titles={references_path}."
-            )
-        if (story.id, story.sample) in stories:
-            raise UserError(
-                f"{where} repeats the id {story.id!r}; remove it, or give it its own `sample` "
-                "number."
-            )
-        stories[story.id, story.sample] = story.story
-    if not stories:
-        raise UserError(
-            f"{stories_path} holds no stories; write some with `storyvae generate --out`."
-        )
-    if unused := len(references) - len({id_ for id_, _ in stories}):
-        _LOG.warning(
-            "%d of %d references have no story, and are left out.", unused, len(references)
-        )
-    return [tokenize(text) for text in stories.values()], [
-        tokenize(references[id_]) for id_, _ in stories
-    ]
+    pairs = read_cloze(values.cloze, values.encoding) if values.cloze else []
+    startup.cache_compiled_programs()
+    saved = read_model(SHIPPED_MODEL if values.model == "shipped" else values.model)
+    examiner = Examiner(saved, Execution.for_platform(jax.default_backend()), values.seed)
+    rows = list(references.rows.values())[: values.limit or None]
+    result.scores |= examiner.scores(rows, values.draws) | (examiner.cloze(pairs) if pairs else {})
+    result.training = saved.training
+    result.signature |= {
+        "scored": f"{len(rows)},{fingerprint(rows)}",
+        "words": str(len(saved.description.vocabulary)),
+        "z": f"{values.draws}-draws,seed-{values.seed}",
+    }
+    if saved.description.spec.planner:
+        result.signature["keywords"] = "oracle"
+    if pairs:
+        result.signature["cloze"] = str(len(pairs))
+
+
+def _listed(result: "Result") -> str:
+    """One line a score. Those that differ only in their number share a line."""
+    lines: dict[str, str] = {}
+    for key, value in result.scores.items():
+        if isinstance(value, list):
+            continue
+        name, _, number = key.rpartition("_")
+        if not number.isdigit():
+            name, number = key, ""
+        elif name.endswith("repetition"):
+            name = "  by sentence" + " " * name.startswith("intra")
+        figure = f"{value:,}" if isinstance(value, int) else f"{value:.2f}"
+        margin = "" if (half := result.margin(key)) is None else f" ±{half:.2f}"
+        lines[name] = lines.get(name, "") + f"{number and number + ':':>3}{figure:>7}{margin:<8}"
+    notes = ["Stand-ins are model-made, not human ratings."] * ("stand_ins" in result.signature)
+    table = (f"{name:<26}{line}".rstrip() for name, line in lines.items())
+    return "\n".join([*table, *notes, result.signed])

@@ -16,7 +16,10 @@ COMMANDS = {
     "prepare": "Tokenise tables of stories into a folder that `train` reads.",
     "train": "Train a model, or resume its training.",
     "generate": "Write stories for titles.",
-    "evaluate": "Score written stories against references.",
+    "evaluate": "Score written stories, or a model, against references.",
+    "compare": "Put several systems in one table and report, with intervals.",
+    "sheets": "Write blind sheets for human raters.",
+    "ratings": "Sum up the raters' filled sheets.",
     "export": "Copy a workdir's best weights to a small folder of their own.",
 }
 _HELP = {"-h", "--help", "-help", "--helpfull", "--helpshort", "help"}

@@ -65,7 +65,7 @@ class Columns:
         sentences, endings = [], {}
         if reading.title_column and not untitled:
             title = needed(reading.title_column, f"give --title_column one of: {listing}")
-        elif not untitled and (title := place(*_TITLES)) is None:
+        elif not untitled and (title := place(*_TITLES)) is None and reading.needs_title:
             raise UserError(
                 f"{where} has no title or prompt column (it has: {listing}), and a story is "
                 "written for a title; name the column with --title_column, or let each story's "
@@ -116,6 +116,8 @@ class Columns:
         if self.answer is not None:
             if (ending := self.endings.get(cell(self.answer).strip())) is None:
                 raise UserError(f"{where} has no right ending; make its answer 1 or 2.")
+            if reading.wrong_endings:
+                (ending,) = set(self.endings.values()) - {ending}
             story = [*story, cell(ending)]
             reading.notes.add("wrong Story Cloze endings left out", where)
         elif self.story is not None and isinstance(cells[self.story], list):

@@ -36,6 +36,8 @@ class Reading:
     title_column: str | None = None
     story_column: str | None = None
     titles_only: bool = False
+    needs_title: bool = True
+    wrong_endings: bool = False  # Of the Story Cloze Test, in place of the right ones.
     notes: Notes = dataclasses.field(default_factory=Notes)
 
 

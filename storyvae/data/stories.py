@@ -1,23 +1,32 @@
 """Written stories, and the JSON Lines file that holds them."""
 
 import dataclasses
+import html
 import json
 from collections.abc import Iterator
+from typing import Any
 
 from storyvae import files
+from storyvae.data.columns import plain
 from storyvae.data.lines import read_lines
 from storyvae.errors import UserError
+from storyvae.text.sentences import split_sentences
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Story:
-    """One written story. `str(story)` is its text."""
+    """One story. `str(story)` is its text."""
 
-    id: str
+    id: str = "1"
     title: str
     sentences: tuple[str, ...]
     sample: int = 0  # Which of a title's stories this is, from 0.
     plan: tuple[str, ...] = ()  # A keyword for each sentence, if the model plans.
+
+    @classmethod
+    def from_text(cls, text: str, title: str = "") -> "Story":
+        """Splits `text` into its sentences."""
+        return cls(title=title, sentences=tuple(split_sentences(text)))
 
     @property
     def story(self) -> str:
@@ -25,6 +34,18 @@ class Story:
 
     def __str__(self) -> str:
         return self.story
+
+    def _repr_html_(self) -> str:
+        """For notebooks. The classes keep MathJax from reading "$5" as a formula."""
+        keywords = (f' <i style="opacity:.6">{html.escape(word)}</i>' for word in self.plan)
+        lines = "".join(
+            f"<li>{html.escape(sentence)}{next(keywords, '')}</li>" for sentence in self.sentences
+        )
+        return (
+            '<div class="tex2jax_ignore mathjax_ignore" style="max-width:45em">'
+            f"<b>{html.escape(self.title)}</b>"
+            f'<ol start="0" style="margin:.2em 0">{lines}</ol></div>'
+        )
 
 
 def to_line(story: Story) -> str:
@@ -35,27 +56,34 @@ def to_line(story: Story) -> str:
     return json.dumps(record) + "\n"
 
 
-def read_story_file(path: str) -> Iterator[tuple[str, Story]]:
+def read_story_file(path: str, encoding: str = "utf-8") -> Iterator[tuple[str, Story]]:
     """Each story with its place in the file. A line needs `id`, and `story` or `sentences`."""
-    for number, line in enumerate(read_lines(path), 1):
+    for number, line in enumerate(read_lines(path, encoding), 1):
         where = f"{path}, line {number}"
         if not line.strip():
             continue
         try:
-            record = json.loads(line)
-            version, sample = int(record.get("version", 1)), int(record.get("sample", 0))
-            sentences = record["sentences"] if "sentences" in record else [record["story"]]
-            if not isinstance(sentences, list):
-                raise TypeError
-            if record.get("story", " ".join(sentences)) != " ".join(sentences):
-                sentences = [record["story"].strip()]  # The text was edited, and it is what counts.
-            title = str(record.get("title", ""))
-            story = Story(
-                id=str(record["id"]).strip(), title=title, sentences=tuple(sentences), sample=sample
-            )
+            record = {plain(key): value for key, value in json.loads(line).items()}
+            version, story = int(record.get("version", 1)), _story_of(record)
         except (ValueError, KeyError, TypeError, AttributeError):
             raise UserError(
                 f'{where} is not a story; a line must be JSON like {{"id": "1", "story": "..."}}.'
             ) from None
         files.check_version(where, "stories", version)
         yield where, story
+
+
+def _story_of(record: dict[str, Any]) -> Story:
+    sentences = record["sentences"] if "sentences" in record else split_sentences(record["story"])
+    plan = record.get("plan") or []
+    if not (isinstance(sentences, list) and isinstance(plan, list)):
+        raise TypeError
+    if record.get("story", " ".join(sentences)) != " ".join(sentences):
+        sentences = split_sentences(record["story"])  # The text was edited, and it is what counts.
+    return Story(
+        id=str(record["id"]).strip(),
+        title=str(record.get("title") or ""),
+        sentences=tuple(sentences),
+        sample=int(record.get("sample", 0)),
+        plan=tuple(map(str.strip, plan)),
+    )

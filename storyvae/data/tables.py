@@ -4,10 +4,11 @@ import csv
 import itertools
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeAlias
 
 from storyvae.data.columns import Columns, known_columns, plain
-from storyvae.data.entries import Entry, Reading
+from storyvae.data.entries import Entry, Notes, Reading
 from storyvae.data.lines import read_lines
 from storyvae.errors import UserError
 
@@ -16,52 +17,64 @@ _LONGEST_HEADER = 20_000  # Characters.
 _LONGEST_CELL = 2**24
 
 
+Rows: TypeAlias = Iterator[tuple[str, list[str]]]  # Each row's place, and its cells.
+
+
 def read_table(path: str, reading: Reading) -> Iterator[Entry]:
+    names, rows = read_rows(path, reading, lambda names: known_columns(names, reading))
+    if names:
+        columns = Columns.find(names, reading, path)
+        for number, (where, cells) in enumerate(rows, 1):
+            yield columns.entry(cells, number, where, reading)
+
+
+def read_rows(
+    path: str, reading: Reading, known: Callable[[list[str]], int]
+) -> tuple[list[str], Rows]:
+    """The header, which is the line with the most `known` names, and the rows below it."""
     lines = read_lines(path, reading.encoding)
     head = list(itertools.islice(lines, _HEADER_WITHIN))
-    if not "".join(head).strip():
-        return
-    header, separator, names = _find_header(head, reading)
-    columns, keys = Columns.find(names, reading, path), [plain(name) for name in names]
-    unnamed = [i for i, key in enumerate(keys) if i and not key]  # The first may be an index.
-    for number, text in enumerate(head[:header], 1):
-        if text.strip():
-            reading.notes.add("lines above the header skipped", f"{path}, line {number}")
-
-    csv.field_size_limit(_LONGEST_CELL)
-    body = itertools.chain(head[header + 1 :], lines)
-    reader = csv.reader(body, delimiter=separator, skipinitialspace=True, strict=True)
-    count, line = 0, header + 2
-    try:
-        for cells in reader:
-            where, line = f"{path}, line {line}", header + 2 + reader.line_num
-            cells += [""] * (len(names) - len(cells))
-            if not any(map(str.strip, cells)):
-                reading.notes.add("blank rows skipped", where)
-            elif len(keys) > 1 and all(plain(c) == k for c, k in zip(cells, keys, strict=False)):
-                reading.notes.add("repeated headers skipped", where)
-            elif any(cells[i].strip() for i in (*unnamed, *range(len(names), len(cells)))):
-                raise UserError(
-                    f"{where} has more cells than the header; quote text that holds {separator!r}."
-                )
-            else:
-                count += 1
-                yield columns.entry(cells, count, where, reading)
-    except csv.Error as error:
-        raise UserError(
-            f"{path}, line {line} is not valid CSV ({error}); check its quotes."
-        ) from None
-
-
-def _find_header(head: list[str], reading: Reading) -> tuple[int, str, list[str]]:
-    """The index of the line that names most of our columns, its separator, and its names."""
     candidates = [
         (i, separator, next(csv.reader([line[:_LONGEST_HEADER]], delimiter=separator)))
         for i, line in enumerate(head)
         if line.strip()
         for separator in ",;\t|"
     ]
-    return max(candidates, key=lambda c: (known_columns(c[2], reading), -c[0], len(c[2])))
+    if not candidates:
+        return [], iter(())
+    header, separator, names = max(candidates, key=lambda c: (known(c[2]), -c[0], len(c[2])))
+    for number, text in enumerate(head[:header], 1):
+        if text.strip():
+            reading.notes.add("lines above the header skipped", f"{path}, line {number}")
+    body = itertools.chain(head[header + 1 :], lines)
+    return names, _rows(path, body, header + 2, separator, names, reading.notes)
+
+
+def _rows(
+    path: str, body: Iterable[str], first: int, separator: str, names: list[str], notes: Notes
+) -> Rows:
+    keys = [plain(name) for name in names]
+    unnamed = [i for i, key in enumerate(keys) if i and not key]  # The first may be an index.
+    csv.field_size_limit(_LONGEST_CELL)
+    reader, line = csv.reader(body, delimiter=separator, skipinitialspace=True, strict=True), first
+    try:
+        for cells in reader:
+            where, line = f"{path}, line {line}", first + reader.line_num
+            cells += [""] * (len(names) - len(cells))
+            if not any(map(str.strip, cells)):
+                notes.add("blank rows skipped", where)
+            elif len(keys) > 1 and all(plain(c) == k for c, k in zip(cells, keys, strict=False)):
+                notes.add("repeated headers skipped", where)
+            elif any(cells[i].strip() for i in (*unnamed, *range(len(names), len(cells)))):
+                raise UserError(
+                    f"{where} has more cells than the header; quote text that holds {separator!r}."
+                )
+            else:
+                yield where, cells
+    except csv.Error as error:
+        raise UserError(
+            f"{path}, line {line} is not valid CSV ({error}); check its quotes."
+        ) from None
 
 
 class TableWriter:
@@ -76,7 +89,7 @@ class TableWriter:
             writer = csv.writer(file, quoting=csv.QUOTE_ALL)
             for row in rows:
                 self._sentences = max(self._sentences, len(row) - 2)
-                writer.writerow(map(_as_text, row))
+                writer.writerow(map(as_text, row))
 
     def save(self, path: os.PathLike[str]) -> None:
         header = ["storyid", "storytitle", *(f"sentence{i + 1}" for i in range(self._sentences))]
@@ -86,6 +99,6 @@ class TableWriter:
             shutil.copyfileobj(rows, table)
 
 
-def _as_text(cell: str) -> str:
+def as_text(cell: str) -> str:
     """A space keeps a spreadsheet from running the cell as a formula. Readers trim it."""
     return " " + cell if cell.startswith(tuple("=+-@")) else cell

@@ -1,1 +1,1 @@
-"""Scores computed from tokens. No JAX."""
+"""Scores as plain functions of tokens and arrays. No JAX, and no files."""

@@ -1,46 +1,68 @@
-"""BLEU and distinct scores over whole stories, on a scale of 0 to 100."""
+"""What stories share with their references, the training set and their plans, from 0 to 100."""
 
-import collections
-import math
-from collections.abc import Iterator, Sequence
-from typing import TypeAlias
+from collections.abc import Iterable, Sequence
 
-Tokens: TypeAlias = Sequence[str]
-ORDERS = (1, 2, 3, 4)
+import numpy as np
+from jaxtyping import Int, UInt64
+
+from storyvae.metrics.grams import Sentences, grams_of
+from storyvae.metrics.resampling import Kept, Values, ratio
+
+COPIED_TOKENS = 8
+_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
-def ngrams(tokens: Tokens, n: int) -> Iterator[tuple[str, ...]]:
-    return zip(*(tokens[i:] for i in range(n)), strict=False)
-
-
-def bleu(stories: Sequence[Tokens], references: Sequence[Tokens]) -> list[float]:
+def bleu(stories: Sequence[Sentences], references: Sequence[Sentences], kept: Kept) -> list[Values]:
     """BLEU-1 to BLEU-4: cumulative, corpus-level, unsmoothed, with one reference a story."""
-    written, expected = sum(map(len, stories)), sum(map(len, references))
-    brevity = math.exp(min(0, 1 - expected / written)) if written else 0
-    product, scores = 1.0, []
-    for n in ORDERS:
-        matched = total = 0
-        for story, reference in zip(stories, references, strict=True):
-            counts = collections.Counter(ngrams(story, n))
-            matched += (counts & collections.Counter(ngrams(reference, n))).total()
-            total += counts.total()
-        product *= matched / max(total, 1)
+    count, grams = len(stories), grams_of([*stories, *references])
+    written, expected = grams[1].per_story(2 * count).reshape(2, count)
+    brevity = np.exp(np.minimum(0, 1 - ratio(kept, expected, written)))
+    product, scores = np.ones(len(kept)), []
+    for n, of_order in grams.items():
+        counts = of_order.counts(2 * count)
+        ours, theirs = counts[:, :count], counts[:, count:]
+        product *= ratio(kept, ours.minimum(theirs).sum(0), ours.sum(0))
         scores.append(100 * brevity * product ** (1 / n))
     return scores
 
 
-def distinct(stories: Sequence[Tokens], n: int) -> float:
-    """Distinct n-grams over all n-grams, pooled. It falls as the count of stories grows."""
-    counts = collections.Counter(gram for story in stories for gram in ngrams(story, n))
-    return 100 * len(counts) / max(counts.total(), 1)
+Stream = tuple[Int[np.ndarray, " tokens"], Int[np.ndarray, " tokens"]]  # Word ids; their stories.
 
 
-def score(stories: Sequence[Tokens], references: Sequence[Tokens]) -> dict[str, float]:
-    """Every score, with the count of stories and their mean length in tokens."""
+def copied(written: Stream, training: Iterable[Stream], kept: Kept) -> Values:
+    """The share of written 8-grams that a training story holds. Training may come in pieces."""
+    hashes, story = _long_grams(*written)
+    wanted, places = np.unique(hashes, return_inverse=True)
+    found = np.zeros(len(wanted), bool)
+    for piece in training:
+        if len(held := np.sort(_long_grams(*piece)[0])):
+            found |= held.take(np.searchsorted(held, wanted), mode="clip") == wanted
+    count = kept.shape[1]
+    return 100 * ratio(
+        kept, np.bincount(story, found[places], count), np.bincount(story, None, count)
+    )
+
+
+def _long_grams(
+    words: Int[np.ndarray, " tokens"], story: Int[np.ndarray, " tokens"]
+) -> tuple[UInt64[np.ndarray, " places"], Int[np.ndarray, " places"]]:
+    """A 64-bit hash of each 8-gram, and its story."""
+    count = max(len(words) - COPIED_TOKENS + 1, 0)
+    hashes = np.zeros(count, np.uint64)
+    for i in range(COPIED_TOKENS):
+        hashes = (hashes + words[i : i + count].astype(np.uint64)) * _MULTIPLIER
+    whole = story[:count] == story[COPIED_TOKENS - 1 :]
+    return hashes[whole], story[:count][whole]
+
+
+def keyword_use(
+    stories: Sequence[Sentences], plans: Sequence[Sequence[str]], kept: Kept
+) -> dict[str, Values]:
+    """The share of keywords that stand in their own sentence, and anywhere in their story."""
+    pairs, planned = list(zip(stories, plans, strict=True)), np.array([*map(len, plans)])
+    own = [sum(word in line for word, line in zip(p, s, strict=False)) for s, p in pairs]
+    anywhere = [sum(any(word in line for line in s) for word in p) for s, p in pairs]
     return {
-        **{f"bleu_{n}": value for n, value in zip(ORDERS, bleu(stories, references), strict=True)},
-        **{f"distinct_{n}": distinct(stories, n) for n in ORDERS},
-        "length": sum(map(len, stories)) / len(stories),
-        "reference_length": sum(map(len, references)) / len(references),
-        "stories": len(stories),
+        "keyword_use": 100 * ratio(kept, np.array(own), planned),
+        "keyword_use_anywhere": 100 * ratio(kept, np.array(anywhere), planned),
     }

@@ -4,8 +4,12 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from storyvae.nn.gaussian import Gaussian
+from storyvae.spec import AnySpec
+from storyvae.text.keywords import Rake
 from storyvae.types import BOS, EOS, PAD, UNK
 
 
@@ -33,12 +37,35 @@ class Dropout(NamedTuple):
 
 
 class Forced(NamedTuple):
-    """What the output layers read, and the KL. A part that a model lacks is None."""
+    """What the output layers read, and the two Gaussians. A part that a model lacks is None."""
 
     states: Float[Array, "B S W H"]
-    kl: Float[Array, "B S Z"] | None = None
+    posterior: Gaussian | None = None
+    prior: Gaussian | None = None
     bag_states: Float[Array, "B S H"] | None = None
     plan_states: Float[Array, "B K H"] | None = None
+
+
+def arrange(
+    lines: Int[np.ndarray, "B L T"], spec: AnySpec, rake: Rake | None, width: int
+) -> Stories:
+    """Padded stories as a model takes them. `width` is that of a whole story, for one pass."""
+    title, lines = lines[:, 0], lines[:, 1:].copy()
+    counts = (lines[..., 0] != PAD).sum(1)
+    if spec.open_ended:
+        (present,) = np.nonzero(counts)
+        lines[present, counts[present], 0] = EOS
+    plan = np.zeros((len(lines), lines.shape[1] if rake else 0), np.int32)
+    for i, story in enumerate(lines.tolist() if rake else ()):
+        assert rake
+        sentences = [line[: line.index(EOS) + 1] for line in story if line[0] != PAD]
+        plan[i, : len(sentences)] = rake.of_story(title[i].tolist(), sentences)
+    if spec.one_pass:
+        real = lines != PAD
+        joined = np.zeros((len(lines), width), np.int32)
+        joined[np.arange(width) < real.sum((1, 2))[:, None]] = lines[real]
+        lines = joined[:, None]
+    return Stories(title, lines, plan)  # type: ignore[arg-type]
 
 
 def decoder_inputs(targets: Int[Array, "B ... W"], dropout: Dropout | None = None) -> Array:

@@ -210,7 +210,11 @@ class Hierarchical(nn.Module):
         return Progress(State(jnp.zeros(len(title), jnp.int32), memories), context)
 
     def begin_sentence(
-        self, progress: Progress, index: Int[Array, ""], noise: Float[Array, "B 0"]
+        self,
+        progress: Progress,
+        index: Int[Array, ""],
+        noise: Float[Array, "B 0"],
+        given: Array | None = None,
     ) -> tuple[State, tuple[Title, ...]]:
         return progress
 

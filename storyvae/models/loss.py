@@ -47,8 +47,8 @@ def loss_sums(
         return cross_entropy(layer, states, targets, model.execution, shortlist)
 
     kl = charged_kl = bag = plan = jnp.zeros(())
-    if forced.kl is not None and forced.bag_states is not None:
-        each, present = forced.kl.sum(-1), lines[..., 0] != PAD
+    if forced.posterior and forced.prior and forced.bag_states is not None:
+        each, present = forced.posterior.kl(forced.prior).sum(-1), lines[..., 0] != PAD
         kl = jnp.sum(each, where=present)
         charged_kl = jnp.sum(jnp.maximum(each, free_bits), where=present) if free_bits else kl
         bag = nats(bound.bag, forced.bag_states, jnp.where(lines == EOS, PAD, lines))

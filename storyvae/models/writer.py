@@ -6,49 +6,21 @@ from typing import NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from flax import struct
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from storyvae.models.decoder import Context, DecoderCell, Glance
 from storyvae.models.forcing import Dropout, Forced, Stories, decoder_inputs, flatten_rows
 from storyvae.models.past import Past
 from storyvae.models.planner import Planner
-from storyvae.nn.attention import Attention, Gate, Memory, Reader
-from storyvae.nn.gaussian import Gaussian, GaussianHead
-from storyvae.nn.gru import BiGru, Gru, GruCell
+from storyvae.nn.attention import Attention, Gate
+from storyvae.nn.gaussian import GaussianHead
+from storyvae.nn.gru import BiGru, Gru
 from storyvae.nn.linear import Dense, Product, uniform_init
 from storyvae.nn.recurrence import scan_rows
 from storyvae.nn.softmax import OutputLayer
 from storyvae.spec import Execution, ModelSpec
 from storyvae.types import PAD
-
-
-class Context(NamedTuple):
-    """What the decoder attends to while it writes one sentence."""
-
-    source: Memory | None
-    cache: Memory | None
-
-
-@struct.dataclass
-class DecoderCell:
-    """The one-token step (eqs. 6 to 8). Teacher forcing and the sampler both call it."""
-
-    gru: GruCell
-    read_source: Reader | None
-    read_cache: Reader | None
-    gate: Gate | None
-
-    def __call__(
-        self, state: Float[Array, "N H"], word: Float[Array, "N E"], context: Context
-    ) -> Float[Array, "N H"]:
-        if not (self.read_source and context.source):
-            return self.gru(state, word)
-        read = self.read_source(state, context.source)
-        if self.read_cache and self.gate and context.cache:
-            cached = self.read_cache(state, context.cache)
-            read = self.gate(state, read, cached, has_cache=context.cache.real[:, :1] > 0)
-        return self.gru(state, jnp.concatenate([word, read], -1))
 
 
 class Progress(NamedTuple):
@@ -134,7 +106,6 @@ class Writer(nn.Module):
         stories: Stories,
         noise: Float[Array, "B S Z"],
         dropout: Dropout | None = None,
-        from_prior: bool = False,
     ) -> Forced:
         """Forces every sentence of every story at once."""
         spec, pasts = self.spec, self._pasts(stories)
@@ -147,18 +118,17 @@ class Writer(nn.Module):
         if spec.planner and not spec.one_pass:
             c = self._with_keyword(c, stories.plan)
 
-        z, kl, bag_states, plan_states = noise, None, None, None
+        z, posterior, prior, bag_states, plan_states = noise, None, None, None, None
         if spec.latent_size:
-            prior: Gaussian = self.prior(c)
-            posterior: Gaussian = self.recognition(x, c)
-            z, kl = (prior if from_prior else posterior).sample(noise), posterior.kl(prior)
+            prior, posterior = self.prior(c), self.recognition(x, c)
+            z = posterior.sample(noise)
             bag_states = jnp.tanh(self.bag_hidden(z, c))
         if spec.planner:
             keywords = self.embed(decoder_inputs(stories.plan))
             first = self.begin_plan(stories.title)
             plan_states = self.planner(first, keywords, _lengths(stories.plan))
         decoded = self._decode(stories.lines, pasts, states, self.start(z, c), dropout)
-        return Forced(decoded, kl, bag_states, plan_states)
+        return Forced(decoded, posterior, prior, bag_states, plan_states)
 
     def _pasts(self, stories: Stories) -> Past:
         """The past that each sentence sees, with the sentence as second axis."""
@@ -215,13 +185,19 @@ class Writer(nn.Module):
         return Progress(Past.of_title(title, plan, self.spec), plan, state)
 
     def begin_sentence(
-        self, progress: Progress, index: Int[Array, ""], noise: Float[Array, "B Z"]
+        self,
+        progress: Progress,
+        index: Int[Array, ""],
+        noise: Float[Array, "B Z"],
+        given: Float[Array, "B Z"] | None = None,
     ) -> tuple[Float[Array, "B H"], Context]:
-        """The decoder's first state (eq. 5) and its context, with z from the prior."""
+        """The decoder's first state (eq. 5) and its context. Where z is not given, or is NaN, it
+        comes from the prior."""
         states, c = self.encode(progress.past.source)
         if self.spec.planner and not self.spec.one_pass:
             c = self._with_keyword(c, progress.plan[:, index])
-        state = self.start(self.prior(c).sample(noise) if self.spec.latent_size else noise, c)
+        z = self.prior(c).sample(noise) if self.spec.latent_size else noise
+        state = self.start(z if given is None else jnp.where(jnp.isnan(given), z, given), c)
         if self.spec.one_pass:
             state = jnp.where(index > 0, progress.state, state)
         return state, self._context(progress.past, states)
@@ -239,6 +215,9 @@ class Writer(nn.Module):
         else:
             after = advance(context)
         return jnp.where(word[:, None] == PAD, state, after), after
+
+    def glance(self, state: Float[Array, "B H"], context: Context) -> Glance:
+        return self._cell(context).glance(state, context)
 
     def end_sentence(
         self, progress: Progress, index: Int[Array, ""], line: Int[Array, "B T"], state: Array

@@ -1,11 +1,11 @@
-"""Additive attention (eq. 6), and the gate between two reads (eqs. 7 and 8)."""
+"""Additive attention (eq. 6), and the gate between two reads (eq. 7)."""
 
 from typing import NamedTuple
 
 import flax.linen as nn
 import jax.numpy as jnp
 from flax import struct
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from storyvae.nn.linear import Product, uniform_init
 from storyvae.nn.recurrence import scan_rows
@@ -29,10 +29,12 @@ class Reader:
     query: Product
     score: Float[Array, " A"]
 
-    def __call__(self, state: Float[Array, "N H"], memory: Memory) -> Float[Array, "N C"]:
+    def weights(self, state: Float[Array, "N H"], memory: Memory) -> Float[Array, "N M"]:
         scores = jnp.tanh(memory.keys + self.query(state)[:, None]) @ self.score
-        weights = nn.softmax(jnp.where(memory.real > 0, scores, _MASKED))
-        return jnp.einsum("nm,nmc->nc", weights, memory.values)
+        return nn.softmax(jnp.where(memory.real > 0, scores, _MASKED))
+
+    def __call__(self, state: Float[Array, "N H"], memory: Memory) -> Float[Array, "N C"]:
+        return jnp.einsum("nm,nmc->nc", self.weights(state, memory), memory.values)
 
 
 @struct.dataclass
@@ -75,7 +77,7 @@ class Attention(nn.Module):
 
 @struct.dataclass
 class Gate:
-    """Mixes the two reads element by element. With an empty cache it passes the sentence's."""
+    """The sentence's share of each element of the two reads. With an empty cache it is all."""
 
     mix: Product  # The paper's U, V and W, stacked. Eq. 7 has no bias.
 
@@ -84,7 +86,7 @@ class Gate:
         state: Float[Array, "N H"],
         sentence: Float[Array, "N C"],
         cache: Float[Array, "N C"],
-        has_cache: Bool[Array, "N 1"],
+        memory: Memory,  # The cache's.
     ) -> Float[Array, "N C"]:
         gate = nn.sigmoid(self.mix(jnp.concatenate([state, sentence, cache], -1)))
-        return jnp.where(has_cache, gate * sentence + (1 - gate) * cache, sentence)
+        return jnp.where(memory.real[:, :1] > 0, gate, 1)

@@ -10,13 +10,13 @@ from storyvae.nn.linear import Dense
 
 
 class Gaussian(NamedTuple):
-    mean: Float[Array, "N Z"]
-    log_variance: Float[Array, "N Z"]
+    mean: Float[Array, "... Z"]
+    log_variance: Float[Array, "... Z"]
 
-    def sample(self, noise: Float[Array, "N Z"]) -> Float[Array, "N Z"]:
+    def sample(self, noise: Float[Array, "... Z"]) -> Float[Array, "... Z"]:
         return self.mean + noise * jnp.exp(0.5 * self.log_variance)
 
-    def kl(self, other: "Gaussian") -> Float[Array, "N Z"]:
+    def kl(self, other: "Gaussian") -> Float[Array, "... Z"]:
         """KL(self || other) in each dimension."""
         log_ratio = self.log_variance - other.log_variance
         distance = jnp.square(self.mean - other.mean) * jnp.exp(-other.log_variance)
@@ -31,7 +31,7 @@ class GaussianHead(nn.Module):
     precision: str
 
     @nn.compact
-    def __call__(self, *inputs: Float[Array, "N _"]) -> Gaussian:
+    def __call__(self, *inputs: Float[Array, "... _"]) -> Gaussian:
         if self.hidden_size:
             inputs = (jnp.tanh(Dense(self.hidden_size, self.precision, name="hidden")(*inputs)),)
         return Gaussian(

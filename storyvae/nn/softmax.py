@@ -17,6 +17,7 @@ from storyvae.spec import Execution
 from storyvae.types import PAD, PyTree
 
 _MASKED = -1e30
+_SCORED_ROWS = 128
 
 
 class OutputLayer(NamedTuple):
@@ -64,9 +65,26 @@ def cross_entropy(
     else:
         targets = jnp.where(targets == PAD, -1, targets)
     if not execution.softmax_rows:
-        log_probabilities = jax.nn.log_softmax(layer.logits(states, execution.precision))
-        return -jnp.sum(jnp.take_along_axis(log_probabilities, targets, 1), where=targets >= 0)
+        scores = jax.nn.log_softmax(layer.logits(states, execution.precision))
+        return -jnp.sum(jnp.take_along_axis(scores, targets, 1), where=targets >= 0)
     return _tiled(execution, layer, states, targets, words)
+
+
+def log_probabilities(
+    layer: OutputLayer, states: Float[Array, "N H"], targets: Int[Array, " N"], precision: str
+) -> Float[Array, " N"]:
+    """Of each target, under the full softmax, and 0 for PAD. It has no gradient."""
+    order, _ = _true_first(targets != PAD)
+    size = min(_SCORED_ROWS, max(len(states) // 2, 1))
+
+    def score(i: Array, scores: Array) -> Array:
+        rows = lax.dynamic_slice_in_dim(order, i * size, size)
+        logits = layer.logits(states[rows], precision)
+        own = logits[jnp.arange(size), targets[rows]]
+        return scores.at[rows].set(own - jax.nn.logsumexp(logits, 1))
+
+    scores = lax.fori_loop(0, -(-(targets != PAD).sum() // size), score, jnp.zeros(len(states)))
+    return jnp.where(targets == PAD, 0, scores)
 
 
 def _true_first(flags: Bool[Array, " N"]) -> tuple[Int[Array, " N"], Int[Array, " N"]]:

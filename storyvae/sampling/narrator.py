@@ -14,7 +14,7 @@ from storyvae.models.folder import Description
 from storyvae.runtime import devices
 from storyvae.sampling.choice import Chooser
 from storyvae.sampling.prompts import Order, Prompter, title_words
-from storyvae.sampling.sampler import make_sampler
+from storyvae.sampling.sampler import Prompts, make_sampler
 from storyvae.spec import Execution, ModelSpec, Request
 from storyvae.text.display import readable
 from storyvae.types import Params
@@ -32,8 +32,8 @@ class Narrator:
         self.description = description
         if isinstance(description.spec, ModelSpec):  # Its matrices only ever enter products.
             params = jax.tree.map(lambda x: _rounded(x, execution.precision), params)
-        self._params = devices.replicate(params)
-        self._sampler = make_sampler(build(description.spec, execution))
+        self.model, self.params = build(description.spec, execution), devices.replicate(params)
+        self._sampler = make_sampler(self.model)
 
     def check(self, rows: Iterable[Row], request: Request) -> tuple[int, str | None]:
         """Refuses a bad title or request. Returns the count, and a notice of any unknown words."""
@@ -67,7 +67,7 @@ class Narrator:
             Order(row, i, sample) for i, row in enumerate(rows) for sample in range(request.samples)
         )
         orders, skip = itertools.islice(every, skip - skip % size, None), skip % size
-        shared = self._params, Chooser.of(request.decoding, self.description.spec.open_ended)
+        shared = self._shared(request)
 
         pending = None  # One batch is being written while the one before it becomes text.
         while (batch := list(itertools.islice(orders, size))) or pending:
@@ -81,6 +81,19 @@ class Narrator:
                 yield [self._story(prompter.opening, *story) for story in written][skip:]
                 skip = 0
             pending = sent
+
+    def one(self, row: Row, request: Request) -> tuple[Story, Prompts]:
+        """The first story that `batches` would write, and the same in word ids. On one host."""
+        prompter, order = Prompter(self.description, request), Order(row, 0, 0)
+        prompts = prompter.prompts([order], jax.local_device_count())
+        lines, plan = map(
+            devices.join, self._sampler(self._shared(request), devices.split(prompts))
+        )
+        story = self._story(prompter.opening, order, lines[0], plan[0])
+        return story, prompts._replace(lines=lines, plan=plan)  # type: ignore[arg-type]
+
+    def _shared(self, request: Request) -> tuple[Params, Chooser]:
+        return self.params, Chooser.of(request.decoding, self.description.spec.open_ended)
 
     def _story(
         self,

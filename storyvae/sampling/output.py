@@ -19,21 +19,14 @@ class ResumableOutput:
     _file: BinaryIO
 
     def __init__(self, out: str, overwrite: bool) -> None:
-        files.check_local(out)
+        files.check_new_file("--out", out, overwrite)
         self._out, self._partial, self._job = (
             pathlib.Path(out + end) for end in ("", ".partial", ".job")
         )
         self._overwrite = overwrite
-        if self._out.exists() and not self._out.is_file():
-            raise UserError(
-                f"--out={out} is not a regular file; name one, or leave --out out to print."
-            )
-        if self._out.exists() and not overwrite:
-            raise UserError(f"{out} already exists; name another --out, or pass --overwrite.")
 
     def open(self, job: str, stack: contextlib.ExitStack) -> int:
         """Starts or resumes the job with this fingerprint. Returns how many stories are written."""
-        self._out.parent.mkdir(parents=True, exist_ok=True)
         files.hold_lock(
             self._partial,
             f"another job is writing {self._out}; wait, or name another --out.",

@@ -1,6 +1,6 @@
 """From users' titles, opening sentences and keywords to the sampler's arrays."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +23,45 @@ class Order(NamedTuple):
     sample: int
 
 
+class Outline(NamedTuple):
+    """What is given of one story, in word ids. An empty line or a keyword of 0 is a gap."""
+
+    title: Sequence[int]
+    address: tuple[int, int, int]
+    lines: Sequence[Sequence[int]]
+    plan: Sequence[int]
+
+
+def line_width(lines: Iterable[Sequence[int]], max_tokens: int) -> int:
+    """Room for a written line. One more shape serves all longer lines."""
+    return 1 + (max_tokens if max(map(len, lines)) <= max_tokens + 1 else MAX_LINE_TOKENS)
+
+
+def pack(outlines: Sequence[Outline], size: int, count: int, max_tokens: int) -> Prompts:
+    """`size` stories of `count` sentences. Those past the last outline are absent."""
+    width = line_width((line for o in outlines for line in (o.title, *o.lines)), max_tokens)
+    shapes = (size, width), (size, 3), (size, count, width), (size, count)
+    titles, addresses, lines, plans = (np.zeros(shape, np.int32) for shape in shapes)
+    for i, outline in enumerate(outlines):
+        titles[i, : len(outline.title)], addresses[i] = outline.title, outline.address
+        plans[i, : len(outline.plan)] = outline.plan[:count]
+        for j, line in enumerate(outline.lines):
+            lines[i, j, : len(line)] = line
+    return Prompts(titles, addresses, lines, plans)  # type: ignore[arg-type]
+
+
+def keyword_id(description: Description, word: str) -> int:
+    """A blank is a gap for the planner."""
+    if not description.spec.planner:
+        raise UserError("this model has no planner, so it takes no keywords; train plan_cvae.")
+    if (word := word.strip()) and word not in description.vocabulary:
+        raise UserError(
+            f"the model does not know the keyword {word!r}; give single, commoner words, "
+            "separated by commas."
+        )
+    return description.vocabulary.encode([word])[0] if word else 0
+
+
 class Prompter:
     """One request, checked against one model."""
 
@@ -35,7 +74,7 @@ class Prompter:
             self._vocabulary.encode(checked_words(text, f"sentence {i} of the opening"))
             for i, text in enumerate(self.opening, 1)
         ]
-        self._keywords = [self._keyword(word.strip()) for word in request.keywords]
+        self._keywords = [keyword_id(description, word) for word in request.keywords]
 
         if (given := len(self.opening) + max(len(self._keywords), 1)) > self._count:
             raise UserError(
@@ -48,32 +87,14 @@ class Prompter:
                 f"the opening fills this model's {self._spec.positions} positions; shorten it."
             )
 
-    def _keyword(self, word: str) -> int:
-        """A keyword's id. A blank is a gap for the planner."""
-        if not self._spec.planner:
-            raise UserError("this model has no planner, so it takes no keywords; train plan_cvae.")
-        if word and word not in self._vocabulary:
-            raise UserError(
-                f"the model does not know the keyword {word!r}; give single, commoner words, "
-                "separated by commas."
-            )
-        return self._vocabulary.encode([word])[0] if word else 0
-
     def prompts(self, batch: Sequence[Order], size: int) -> Prompts:
         """`size` rows, the last of which are absent if the batch is smaller."""
-        titles = [self._vocabulary.encode(title_words(order.row)) for order in batch]
-        width = self._request.decoding.max_tokens + 1
-        if max(map(len, titles + self._opening)) > width:  # One more shape serves all longer lines.
-            width = MAX_LINE_TOKENS + 1
-        shapes = (size, width), (size, 3), (size, self._count, width), (size, self._count)
-        prompts = Prompts(*(np.zeros(shape, np.int32) for shape in shapes))  # type: ignore[arg-type]
-        for i, (order, title) in enumerate(zip(batch, titles, strict=True)):
-            plan = self._plan(title)[: self._count]
-            prompts.titles[i, : len(title)], prompts.plan[i, : len(plan)] = title, plan
-            prompts.addresses[i] = self._request.seed, order.example, order.sample
-        for j, line in enumerate(self._opening):
-            prompts.lines[: len(batch), j, : len(line)] = line
-        return prompts
+        outlines = []
+        for order in batch:
+            title = self._vocabulary.encode(title_words(order.row))
+            address = self._request.seed, order.example, order.sample
+            outlines.append(Outline(title, address, self._opening, self._plan(title)))
+        return pack(outlines, size, self._count, self._request.decoding.max_tokens)
 
     def _plan(self, title: list[int]) -> list[int]:
         """The opening's keywords, then the user's. With neither, `expand` takes the title's."""

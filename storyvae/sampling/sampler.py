@@ -28,6 +28,7 @@ class Prompts(NamedTuple):
     addresses: Int[Array, "B 3"]  # Seed, example, sample.
     lines: Int[Array, "B S T"]  # Sentences that are given. The padding is to be written.
     plan: Int[Array, "B S"]  # Likewise for keywords.
+    latents: Float[Array, "B S Z"] | None = None  # And for z, whose gaps are NaN.
 
 
 class Written(NamedTuple):
@@ -92,7 +93,8 @@ def write_stories(model: Model, params: Params, choose: Chooser, prompts: Prompt
     def write_next(story: _Story, index: Int[Array, ""]) -> tuple[_Story, Int[Array, "B T"]]:
         bound, keys = model.bind({"params": params}), sentence_keys(prompts.addresses, index)
         noise = choose.latent_temperature * latent_noise(keys, spec.latent_size)
-        state, context = bound.begin_sentence(story.progress, index, noise)
+        z = None if prompts.latents is None else prompts.latents[:, index]
+        state, context = bound.begin_sentence(story.progress, index, noise, z)
 
         given, left = prompts.lines[:, index], room - (story.words != PAD).sum(1) - index - 1
         limit = jnp.minimum(choose.max_tokens, left)

@@ -13,38 +13,15 @@ from jaxtyping import Int
 from storyvae.data.corpus import Split, shuffled, stories_of_step
 from storyvae.errors import UserError
 from storyvae.models.folder import Description
-from storyvae.models.forcing import Stories
+from storyvae.models.forcing import Stories, arrange
 from storyvae.runtime import devices
-from storyvae.spec import AnySpec, ConvSpec, TrainSpec
+from storyvae.spec import ConvSpec, TrainSpec
 from storyvae.text.keywords import Rake
 from storyvae.text.vocabulary import SPECIALS, Vocabulary
 from storyvae.training.step import Batch
-from storyvae.types import EOS, PAD
 
 _SHAPES = 4
 _STEPS_SORTED_TOGETHER = 32
-
-
-def arrange(
-    lines: Int[np.ndarray, "B L T"], spec: AnySpec, rake: Rake | None, width: int
-) -> Stories:
-    """Padded stories as a model takes them. `width` is that of a whole story, for one pass."""
-    title, lines = lines[:, 0], lines[:, 1:].copy()
-    counts = (lines[..., 0] != PAD).sum(1)
-    if spec.open_ended:
-        (present,) = np.nonzero(counts)
-        lines[present, counts[present], 0] = EOS
-    plan = np.zeros((len(lines), lines.shape[1] if rake else 0), np.int32)
-    for i, story in enumerate(lines.tolist() if rake else ()):
-        assert rake
-        sentences = [line[: line.index(EOS) + 1] for line in story if line[0] != PAD]
-        plan[i, : len(sentences)] = rake.of_story(title[i].tolist(), sentences)
-    if spec.one_pass:
-        real = lines != PAD
-        joined = np.zeros((len(lines), width), np.int32)
-        joined[np.arange(width) < real.sum((1, 2))[:, None]] = lines[real]
-        lines = joined[:, None]
-    return Stories(title, lines, plan)  # type: ignore[arg-type]
 
 
 class Feed:

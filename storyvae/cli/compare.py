@@ -1,0 +1,80 @@
+"""usage: storyvae compare --systems=[NAME=]FILE,... --references=FILE --data=DIR [--report=FILE]
+
+Prints one table of several systems, with 95% intervals and paired tests against the first. It
+always has two rows that need no model, an unrelated story and a looked-up one, and then the papers'
+figures. A system is a file of stories, or the scores that `evaluate --out` kept.
+"""
+
+from absl import flags
+from etils import epath
+
+from storyvae import files
+from storyvae.cli import common, scoring
+from storyvae.errors import UserError
+
+_FORMATS = "terminal", "markdown", "csv", "latex"
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    scoring.define_systems(values)
+    scoring.define_references(values)
+    common.define_path(values, "data", "Name the prepared data that the systems were trained on.")
+    flags.DEFINE_enum(
+        "format", _FORMATS[0], _FORMATS, "Of the printed table.", values, case_sensitive=False
+    )
+    corpora = "rocstories", "writingprompts", "none"
+    flags.DEFINE_enum(
+        "papers", corpora[0], corpora, "Whose figures to add.", values, case_sensitive=False
+    )
+    common.define_path(values, "report", "An HTML file for the table, plots and stories.")
+    flags.DEFINE_list(
+        "workdirs", [], "[NAME=]DIR,... whose training curves the report shows.", values
+    )
+    flags.DEFINE_bool("overwrite", False, "Replace --report if it exists.", values)
+    flags.DEFINE_integer("limit", 1000, "Stories that --stand_ins scores. 0: all.", 0, None, values)
+    scoring.define_stand_ins(values)
+
+
+def run(values: flags.FlagValues) -> None:
+    common.require(values, "systems", "references", "data")
+    if values.report:
+        files.check_new_file("--report", values.report, values.overwrite)
+    elif values.workdirs:
+        raise UserError("--workdirs does nothing without --report; add that, or leave it out.")
+
+    from storyvae.evaluation import report
+    from storyvae.evaluation.baselines import baselines, paper_rows
+    from storyvae.evaluation.results import Result, holds_scores
+    from storyvae.evaluation.systems import References, System, check_same_titles, read_system
+    from storyvae.evaluation.table import Table
+    from storyvae.evaluation.text import score_text
+    from storyvae.evaluation.training_set import TrainingSet
+
+    paths = scoring.named_paths(values, "systems")
+    logs = {
+        name: report.read_log(path)
+        for name, path in scoring.named_paths(values, "workdirs").items()
+    }
+    references = References(values.references, **common.reading(values))
+    training, stand_ins = TrainingSet(values.data), scoring.stand_ins(values)
+    kept = {name: Result.read(path, name) for name, path in paths.items() if holds_scores(path)}
+    systems = {n: read_system(n, path, references) for n, path in paths.items() if n not in kept}
+    check_same_titles(list(systems.values()))
+    rows = next((system.references for system in systems.values()), list(references.rows.values()))
+
+    def score(system: System) -> Result:
+        result = score_text(system, training)
+        if stand_ins:
+            stand_ins.add_to(result, system, values.limit)
+        return result
+
+    plain = [score(system) for system in baselines(rows, training)]
+    for name, result in kept.items():
+        result.check_comparable(plain[0], paths[name])
+    results = [*(kept.get(name) or score(systems[name]) for name in paths), *plain]
+    papers = paper_rows(values.papers)
+    if values.report:
+        files.write_text(
+            epath.Path(values.report), report.page(results, papers, references.rows, logs)
+        )
+    print(getattr(Table([*results, *papers]), values.format)())

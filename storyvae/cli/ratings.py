@@ -1,0 +1,46 @@
+"""usage: storyvae ratings --sheets=DIR [--json]
+
+Reads the raters' filled sheets, saved under their own names beside key.json. Prints each system's
+mean score, or the first system's win rate against it, with 95% intervals, and the raters'
+agreement as Krippendorff's alpha.
+"""
+
+import json
+
+from absl import flags
+
+from storyvae.cli import common
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    common.define_path(values, "sheets", "Name the folder that `storyvae sheets` wrote.")
+    flags.DEFINE_string("encoding", "utf-8", "The text encoding of the sheets.", values)
+    flags.DEFINE_bool("json", False, "Print one JSON object.", values)
+
+
+def run(values: flags.FlagValues) -> None:
+    common.require(values, "sheets")
+    from storyvae.evaluation.ratings import summary
+
+    found = summary(values.sheets, values.encoding)
+    if values.json:
+        print(json.dumps(found))
+        return
+
+    def shown(mean: float | None, margin: float | None = None) -> str:
+        return (
+            "-" if mean is None else f"{mean:.2f}" + ("" if margin is None else f" ±{margin:.2f}")
+        )
+
+    heading = (
+        "mean, 1 to 3" if found["protocol"] == "scores" else f"% won by {found['first']} against"
+    )
+    rows = [
+        [heading, *found["agreement"], "overall"],
+        *([name, *(shown(**x) for x in row.values())] for name, row in found["systems"].items()),
+        ["agreement (alpha)", *map(shown, found["agreement"].values())],
+    ]
+    width = max(len(row[0]) for row in rows)
+    for name, *cells in rows:
+        print(name.ljust(width) + "".join(cell.rjust(15) for cell in cells))
+    print(f"{found['answers']:,} answers from {found['raters']} raters.")

@@ -1,0 +1,1 @@
+"""Scoring systems, comparing them, and collecting human ratings."""

@@ -1,0 +1,153 @@
+"""Every score that needs a model's weights: what it makes of human stories."""
+
+import collections
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from storyvae.data.entries import Entry, Reading
+from storyvae.data.readers import Row, read_entries
+from storyvae.data.stories import Story
+from storyvae.errors import UserError
+from storyvae.metrics import latent
+from storyvae.models.build import build
+from storyvae.models.folder import SavedModel
+from storyvae.probing.encoded import Encoded, Encoder
+from storyvae.probing.rewriter import Rewriter
+from storyvae.probing.scorer import Latents, Scored, Scorer
+from storyvae.runtime import devices
+from storyvae.spec import Decoding, Execution
+from storyvae.types import EOS, UNK
+
+_RIVAL_TITLES = 9
+
+
+def read_cloze(path: str, encoding: str) -> list[tuple[Entry, Entry]]:
+    """Each story with its right ending, and with its wrong one."""
+    readings = [Reading(encoding, needs_title=False, wrong_endings=x) for x in (False, True)]
+    pairs = list(zip(*(read_entries(path, reading) for reading in readings), strict=True))
+    if all(right == wrong for right, wrong in pairs):
+        raise UserError(
+            f"{path} has no RandomFifthSentenceQuiz1 and 2; give --cloze a Story Cloze Test file."
+        )
+    return pairs
+
+
+class Examiner:
+    def __init__(self, saved: SavedModel, execution: Execution, seed: int) -> None:
+        self._description, self._seed = saved.description, seed
+        model, params = build(saved.description.spec, execution), devices.replicate(saved.params)
+        self._encoder = Encoder(saved.description)
+        self._scorer = Scorer(saved.description, model, params)
+        self._rewriter = Rewriter(saved.description, model, params)
+
+    def scores(self, rows: Sequence[Row], draws: int) -> dict[str, Any]:
+        stories = [self._encode(row.title, row.sentences, row.where) for row in rows]
+        scored = self._score(stories, "perplexity", draws)
+        tokens = sum(int(s.tokens.sum()) for s in scored)
+        bound, weighted = np.exp(
+            -np.sum([(s.bound.sum(), s.weighted.sum()) for s in scored], 0) / tokens
+        )
+        scores: dict[str, Any] = {
+            "perplexity_bound": bound,
+            "perplexity": weighted,
+            "unknown_words": 100 * sum(x.count(UNK) for s in stories for x in s.lines) / tokens,
+        }
+        if self._description.spec.latent_size:
+            scores |= self._latent_use(stories, scored) | self._recovery(stories, scored)
+        return scores | self._title_ranking(rows, stories)
+
+    def cloze(self, pairs: Sequence[tuple[Entry, Entry]]) -> dict[str, float]:
+        """How often the right ending has the higher bound for each token. Ties lose."""
+
+        def endings(entries: Sequence[Entry]) -> np.ndarray:
+            stories = [
+                self._encode(entry.title, entry.sentences(), entry.where) for entry in entries
+            ]
+            scored = zip(stories, self._score(stories, "Story Cloze"), strict=True)
+            return np.array([(s.bound / s.tokens)[len(story.lines) - 1] for story, s in scored])
+
+        right, wrong = map(endings, zip(*pairs, strict=True))
+        return {"cloze": 100 * float(np.mean(right > wrong))}
+
+    def _latent_use(self, stories: Sequence[Encoded], scored: Sequence[Scored]) -> dict[str, Any]:
+        def joined(each: Sequence[Latents]) -> Latents:
+            return Latents(
+                *(np.concatenate(x) for x in zip(*((g.mean, g.std) for g in each), strict=True))
+            )
+
+        posterior, prior = joined([s.posterior for s in scored]), joined([s.prior for s in scored])
+        kl, (means, stds) = posterior.kl(prior), posterior.in_units_of(prior)
+        at_prior = self._score(stories, "the prior", at_prior=True)
+        gaps = [s.words.mean(0) - p.words[0] for s, p in zip(scored, at_prior, strict=True)]
+        return {
+            "kl": kl.sum(1).mean(),
+            "kl_by_dimension": kl.mean(0).round(4).tolist(),
+            "mutual_information": latent.mutual_information(means, stds),
+            "mutual_information_limit": np.log(min(len(means), latent.MIXED_SENTENCES)),
+            "active_units": latent.active_units(means),
+            "reconstruction_gap": np.concatenate(gaps).mean(),
+        }
+
+    def _recovery(self, stories: Sequence[Encoded], scored: Sequence[Scored]) -> dict[str, float]:
+        """The share of a sentence's tokens that greedy decoding writes, from each Gaussian's mean.
+
+        Each story gives one sentence, taking the positions in turn. Its context is the true one.
+        """
+        gapped = [
+            story._replace(lines=[*story.lines[: i % len(story.lines)], []])
+            for i, story in enumerate(stories)
+        ]
+        lost = [s.lines[len(g.lines) - 1] for s, g in zip(stories, gapped, strict=True)]
+        decoding, shares = Decoding(max_tokens=self._description.decoding.max_tokens), {}
+        for side in ("posterior", "prior"):
+            means = [
+                getattr(s, side).mean[: len(g.lines)] for s, g in zip(scored, gapped, strict=True)
+            ]
+            written = zip(self._rewriter(gapped, means, decoding, self._seed), lost, strict=True)
+            found = sum((_words(story.lines[-1]) & _words(line)).total() for story, line in written)
+            shares[f"recovery_{side}"] = 100 * found / sum(len(line) - 1 for line in lost)
+        return shares
+
+    def _title_ranking(self, rows: Sequence[Row], stories: Sequence[Encoded]) -> dict[str, float]:
+        """How often a story's bound is higher under its title than under nine others. Ties lose.
+
+        Titles count as different if the model reads them differently. Too few give no score.
+        """
+        titles = {tuple(story.title): row.title for story, row in zip(stories, rows, strict=True)}
+        if len(titles) <= _RIVAL_TITLES:
+            return {}
+        keys, rng, rivals = list(titles), np.random.RandomState(self._seed), []
+        for story in stories:
+            drawn = (keys[i] for i in rng.choice(len(keys), _RIVAL_TITLES + 1, replace=False))
+            rivals.append([titles[key] for key in drawn if key != tuple(story.title)])
+
+        def bounds(some: Sequence[Encoded], label: str) -> list[float]:
+            return [s.bound.sum() for s in self._score(some, label)]
+
+        others = [
+            bounds(
+                [
+                    self._encode(r[k], row.sentences, row.where)
+                    for r, row in zip(rivals, rows, strict=True)
+                ],
+                f"other titles {k + 1}/{_RIVAL_TITLES}",
+            )
+            for k in range(_RIVAL_TITLES)
+        ]
+        return {"title_ranking": 100 * np.mean(bounds(stories, "titles") > np.max(others, 0))}
+
+    def _encode(self, title: str, sentences: Sequence[str], where: str) -> Encoded:
+        return self._encoder(Story(title=title, sentences=tuple(sentences)), f"{where}: ")
+
+    def _score(
+        self, stories: Sequence[Encoded], label: str, draws: int = 1, at_prior: bool = False
+    ) -> list[Scored]:
+        scored = self._scorer.score(stories, draws, self._seed, at_prior)
+        return list(tqdm(scored, label, len(stories), leave=False, unit=" stories", disable=None))
+
+
+def _words(line: Sequence[int]) -> collections.Counter[int]:
+    return collections.Counter(word for word in line if word > EOS)

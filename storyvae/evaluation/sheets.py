@@ -1,0 +1,94 @@
+"""Blind, shuffled sheets for human raters, and the key that says whose story each item is."""
+
+import csv
+import random
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from storyvae import files
+from storyvae.data.tables import as_text
+from storyvae.errors import UserError
+from storyvae.evaluation.systems import System
+from storyvae.evaluation.uniform import Speller
+
+CRITERIA = {
+    "readability": "is the story grammatical?",
+    "consistency": "does it keep to one theme, that of its title?",
+    "wording": "is it told in varied, fresh words?",
+}
+KEY = "key.json"
+
+
+class Protocol(NamedTuple):
+    columns: tuple[str, ...]  # Of stories.
+    answers: tuple[str, ...]
+    task: str
+
+
+PROTOCOLS = {
+    "scores": Protocol(("story",), ("1", "2", "3"), "write 1 (poor), 2 or 3 (good)"),
+    "pairs": Protocol(
+        ("story_a", "story_b"), ("A", "B"), "write A or B for the better story, even in a tie"
+    ),
+}
+
+
+class Study(NamedTuple):
+    protocol: str
+    raters: int
+    titles: int
+    words: int  # A story is cut after this many.
+    seed: int
+
+
+def write_sheets(systems: Sequence[System], study: Study, out: str) -> tuple[int, int]:
+    """Returns the items on a sheet, and how many stories were cut."""
+    protocol, rng, references = (
+        PROTOCOLS[study.protocol],
+        random.Random(study.seed),
+        systems[0].references,
+    )
+    if study.protocol == "pairs" and len(systems) < 2:
+        raise UserError(
+            "pairs need two or more --systems; the first is set against each other one."
+        )
+    rows, spell = rng.sample(references, min(study.titles, len(references))), Speller(references)
+    stories = {system.name: system.first_samples() for system in systems}
+    words = {
+        (name, row.id): spell(own[row.id].sentences).split()
+        for name, own in stories.items()
+        for row in rows
+    }
+    first, *others = stories
+    groups = (
+        [[first, name] for name in others] if study.protocol == "pairs" else [[n] for n in stories]
+    )
+    shown = [(row, group) for row in rows for group in groups]
+    codes = [f"S{n}" for n in rng.sample(range(1000, 1000 + 10 * len(shown)), len(shown))]
+    items = dict(zip(codes, shown, strict=True))
+
+    with files.new_folder(out) as folder:
+        key: dict[str, dict[str, list[str]]] = {}
+        for rater in range(1, study.raters + 1):
+            sheet = key[f"rater{rater}.csv"] = {}
+            # With its mark, Excel reads the file as UTF-8.
+            with open(folder / f"rater{rater}.csv", "w", encoding="utf-8-sig", newline="") as file:
+                writer = csv.writer(file, quoting=csv.QUOTE_ALL)
+                writer.writerow(["item", "title", *protocol.columns, *CRITERIA])
+                for code in rng.sample(codes, len(codes)):
+                    row, group = items[code]
+                    sheet[code] = rng.sample(group, len(group))  # Each rater gets their own sides.
+                    texts = (" ".join(words[name, row.id][: study.words]) for name in sheet[code])
+                    cells = code, row.title, *texts, *[""] * len(CRITERIA)
+                    writer.writerow(map(as_text, cells))
+        ids = {code: row.id for code, (row, _) in items.items()}
+        files.write_record(
+            folder / KEY, "sheets", **study._asdict(), systems=[*stories], ids=ids, sheets=key
+        )
+        questions = "".join(f"- {name}: {question}\n" for name, question in CRITERIA.items())
+        files.write_text(
+            folder / "instructions.txt",
+            f"Read each row. In each of the last three columns, {protocol.task}.\n\n{questions}\n"
+            "Leave the item column as it is, and save the sheet as CSV under the same name.\n",
+        )
+    return len(items), sum(len(story) > study.words for story in words.values())

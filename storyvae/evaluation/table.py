@@ -1,0 +1,152 @@
+"""One table of systems, for a terminal, Markdown, CSV, LaTeX or HTML."""
+
+import csv
+import html
+import io
+import re
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from storyvae.data.tables import as_text
+from storyvae.evaluation.results import Result
+from storyvae.metrics.grams import ORDERS
+
+# The heading of each score. A table has the columns that any of its rows has.
+HEADINGS = {
+    **{f"bleu_{n}": f"B-{n}" for n in ORDERS},
+    **{f"distinct_{n}": f"D-{n}" for n in ORDERS},
+    "inter_repetition": "inter",
+    "intra_repetition": "intra",
+    "repeated_trigrams": "repeated",
+    "copied": "copied",
+    "keyword_use": "keywords",
+    "perplexity": "perplexity",
+    "kl": "KL",
+    "title_ranking": "ranking",
+    "cloze": "cloze",
+    "stand_in_perplexity": "LM perplexity",
+    "stand_in_on_title": "on title",
+    "length": "length",
+    "stories": "stories",
+}
+
+
+class Cell(NamedTuple):
+    value: float | None
+    margin: float | None
+    p: float | None
+
+    @property
+    def figure(self) -> str:
+        if self.value is None:
+            return ""
+        return f"{self.value:,}" if isinstance(self.value, int) else f"{self.value:.2f}"
+
+    @property
+    def stars(self) -> str:
+        return "" if self.p is None else "*" * ((self.p < 0.05) + (self.p < 0.01))
+
+    @property
+    def interval(self) -> str:
+        return "" if self.margin is None else f"±{self.margin:.2f}"
+
+
+class Table:
+    """The first row is the one that the others are tested against."""
+
+    def __init__(self, results: Sequence[Result]) -> None:
+        first = results[0]
+        self.keys = [key for key in HEADINGS if any(key in r.scores for r in results)]
+        self.headings = ["system", *(HEADINGS[key] for key in self.keys)]
+        self.names = [" ".join(result.name.split()) for result in results]
+        self.rows = [
+            [
+                Cell(
+                    r.scores.get(key), r.margin(key), None if r is first else r.p_value(first, key)
+                )
+                for key in self.keys
+            ]
+            for r in results
+        ]
+        self.notes = [
+            "B is BLEU and D is distinct. Inter, intra and repeated count repeated trigrams.",
+            "± is a 95% interval over titles. It leaves out the variation between training runs.",
+            f"One star is p < 0.05 and two p < 0.01, paired against {self.names[0]}, uncorrected.",
+        ]
+        if len({r.scores["stories"] for r in results if "stories" in r.scores}) > 1:
+            self.notes.append("D and inter depend on the count of stories: compare equal counts.")
+        if any(key.startswith("stand_in") for key in self.keys):
+            self.notes.append("LM perplexity and on title are model-made, not human ratings.")
+        if any("stories" not in r.scores for r in results):
+            self.notes.append("The papers' rows are their own figures, on their own splits.")
+        self.signature = first.signed
+
+    def terminal(self) -> str:
+        lines = [self.headings]
+        for name, row in zip(self.names, self.rows, strict=True):
+            lines.append([name, *(cell.figure for cell in row)])
+            if any(cell.interval for cell in row):
+                lines.append(["", *(cell.stars + cell.interval for cell in row)])
+        first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
+        text = [
+            "  ".join([name.ljust(first), *map(str.rjust, cells, widths)]).rstrip()
+            for name, *cells in lines
+        ]
+        return "\n".join([*text, "", *self.notes, self.signature])
+
+    def markdown(self) -> str:
+        def escape(text: str) -> str:
+            return re.sub(r"[\\`*_\[\]<>|&$~]", r"\\\g<0>", text)
+
+        lines = self._lines(escape, lambda c: escape(f"{c.figure} {c.interval}{c.stars}".strip()))
+        lines.insert(1, ["---"] * len(self.headings))
+        table = (f"| {' | '.join(line)} |" for line in lines)
+        return "\n".join([*table, "", *map(escape, self.notes), "", f"`{self.signature}`"])
+
+    def csv(self) -> str:
+        text = io.StringIO()
+        writer = csv.writer(text, lineterminator="\n")
+        writer.writerow(["system", *(k + end for k in self.keys for end in ("", "_margin", "_p"))])
+        for name, row in zip(self.names, self.rows, strict=True):
+            writer.writerow(
+                [as_text(name), *("" if x is None else f"{x:.6g}" for c in row for x in c)]
+            )
+        return text.getvalue().rstrip("\n")
+
+    def latex(self) -> str:
+        def escape(text: str) -> str:
+            marked = re.sub(r"[\\{}$&#^_~%<>|\[\]*]", lambda m: rf"\symbol{{{ord(m[0])}}}", text)
+            return marked.replace(r"\symbol{95}", r"\_").replace("±", r"$\pm$")
+
+        def show(c: Cell) -> str:
+            if c.margin is None:
+                return c.figure
+            return rf"${c.figure}_{{\pm {c.margin:.2f}}}^{{{c.stars}}}$"
+
+        head, *body = (" & ".join(line) + r" \\" for line in self._lines(escape, show))
+        begin = rf"\begin{{tabular}}{{l{'r' * len(self.keys)}}}"
+        notes = (f"% {note}" for note in (*self.notes, self.signature))
+        return "\n".join(
+            [*notes, begin, r"\hline", head, r"\hline", *body, r"\hline", r"\end{tabular}"]
+        )
+
+    def html(self) -> str:
+        head, *body = self._lines(
+            html.escape, lambda c: f"{c.figure}<small>{c.stars}{c.interval}</small>"
+        )
+        rows = [
+            "".join(f'<th scope="col">{text}</th>' for text in head),
+            *(
+                f'<th scope="row">{name}</th><td>{"</td><td>".join(cells)}</td>'
+                for name, *cells in body
+            ),
+        ]
+        return (
+            f'<div class="wide"><table class="scores"><tr>{"</tr><tr>".join(rows)}</tr></table>'
+            f"</div><p>{html.escape(' '.join(self.notes))}</p>"
+            f"<p><code>{html.escape(self.signature)}</code></p>"
+        )
+
+    def _lines(self, escape: Callable[[str], str], show: Callable[[Cell], str]) -> list[list[str]]:
+        rows = zip(self.names, self.rows, strict=True)
+        return [self.headings, *([escape(name), *map(show, row)] for name, row in rows)]

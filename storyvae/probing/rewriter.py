@@ -1,0 +1,56 @@
+"""Writing the gaps of stories whose other sentences, keywords and latents are given."""
+
+from collections.abc import Iterator, Sequence
+
+import jax
+import numpy as np
+from jaxtyping import Float
+
+from storyvae.models.build import Model
+from storyvae.models.folder import Description
+from storyvae.probing.encoded import Encoded, room_for
+from storyvae.sampling.choice import Chooser
+from storyvae.sampling.prompts import Outline, pack
+from storyvae.sampling.sampler import write_stories
+from storyvae.spec import Decoding
+from storyvae.types import PAD, Params
+
+_SENTENCES_AT_ONCE = 640
+_write = jax.jit(write_stories, static_argnums=0)
+
+
+class Rewriter:
+    def __init__(self, description: Description, model: Model, params: Params) -> None:
+        self._description, self._model, self._params = description, model, params
+
+    def __call__(
+        self,
+        stories: Sequence[Encoded],
+        latents: Sequence[Float[np.ndarray, "S Z"]] | None,
+        decoding: Decoding,
+        seed: int,
+    ) -> Iterator[Encoded]:
+        """A gap is an empty line, a keyword of 0, or NaN in a latent."""
+        spec = self._description.spec
+        count = room_for(max(len(story.lines) for story in stories), self._description)
+        size = min(len(stories), max(1, _SENTENCES_AT_ONCE // count))
+        for first in range(0, len(stories), size):
+            some = stories[first : first + size]
+            outlines = [
+                Outline(story.title, (seed, first + i, 0), story.lines, story.plan)
+                for i, story in enumerate(some)
+            ]
+            prompts = pack(outlines, size, count, decoding.max_tokens)
+            if spec.latent_size:
+                given = np.full((size, count, spec.latent_size), np.nan, np.float32)
+                for i, z in enumerate(latents[first : first + size] if latents else ()):
+                    given[i, : len(z)] = z
+                prompts = prompts._replace(latents=given)  # type: ignore[arg-type]
+            written = _write(self._model, self._params, Chooser.of(decoding), prompts)
+            for story, lines, plan in zip(some, *jax.device_get(written), strict=False):
+                own = slice(len(story.lines))
+                yield Encoded(
+                    story.title,
+                    [line[line != PAD].tolist() for line in lines[own]],
+                    plan[own].tolist() if spec.planner else [],
+                )

@@ -1,0 +1,121 @@
+"""Sheets for raters, filled in here by rule, and read back."""
+
+import csv
+import json
+
+import pytest
+
+from storyvae.data.readers import read_stories
+from storyvae.text.tokens import tokenize
+from tests.helpers import DEMO, snapshot
+
+ROWS = list(read_stories(str(DEMO)))
+
+
+@pytest.fixture
+def sheets(cli, tmp_path):
+    """Makes sheets for whole stories, their first sentences as tokens, and a formula."""
+    texts = {
+        "whole": [" ".join(row.sentences) for row in ROWS],
+        "first": [" ".join(tokenize(row.sentences[0])) for row in ROWS],
+        "formula": ["=1+1"] * len(ROWS),
+    }
+    for name, lines in texts.items():
+        (tmp_path / name).write_text("\n".join(lines))
+    systems = ",".join(str(tmp_path / name) for name in texts)
+
+    def make(*flags, out="sheets"):
+        common = f"--systems={systems}", f"--references={DEMO}", "--titles=12", "--raters=3"
+        cli("sheets", *common, f"--out={tmp_path / out}", *flags)
+        return tmp_path / out
+
+    return make
+
+
+def read(path):
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def fill(folder, answer, delimiter=",", above=""):
+    """`answer(row, rater)` gives the three criteria."""
+    for rater, path in enumerate(sorted(folder.glob("*.csv"))):
+        rows = read(path)
+        with path.open("w", newline="") as file:
+            file.write(above)
+            writer = csv.writer(file, delimiter=delimiter)
+            writer.writerow(name.upper() for name in rows[0])
+            for row in sorted(rows, key=lambda row: row["title"]):
+                writer.writerows([[*list(row.values())[:-3], *answer(row, rater)], []])
+
+
+def size(story):
+    return 1 if "=" in story else 2 if story.count(".") < 3 else 3
+
+
+def test_sheets_are_blind_shuffled_and_repeatable(sheets):
+    folder = sheets()
+    one, two = read(folder / "rater1.csv"), read(folder / "rater2.csv")
+    assert one != two
+    assert sorted(one, key=str) == sorted(two, key=str)
+    assert len({row["item"] for row in one}) == 36
+    assert [size(row["story"]) for row in sorted(one, key=str)] != [3, 2, 1] * 12
+    for row in one:  # Tokenised text is shown as the raw text is, and no cell is a formula.
+        whole = " ".join(next(r for r in ROWS if r.title == row["title"]).sentences)
+        assert row["story"] == " =1+1" or whole.lower().startswith(row["story"].lower())
+        assert not row["story"][0].islower()
+    assert (
+        snapshot(sheets(out="again"))
+        == snapshot(folder)
+        != snapshot(sheets("--seed=1", out="other"))
+    )
+    assert {
+        len(row["story"].split()) for row in read(sheets("--words=2", out="cut") / "rater1.csv")
+    } == {1, 2}
+
+
+def test_scores_come_back_to_their_systems(cli, sheets):
+    folder = sheets()
+    fill(
+        folder, lambda row, rater: (size(row["story"]), f"{rater + 1},0", 2), ";", "My ratings\n\n"
+    )
+    found = json.loads(cli("ratings", f"--sheets={folder}", "--json"))
+    means = {name: [x["mean"] for x in row.values()] for name, row in found["systems"].items()}
+    assert means == {"whole": [3, 2, 2, 7 / 3], "first": [2, 2, 2, 2], "formula": [1, 2, 2, 5 / 3]}
+    readability, consistency, wording = found["agreement"].values()
+    assert (readability, wording) == (1, None)
+    assert consistency < 0
+    assert "324 answers from 3 raters" in cli("ratings", f"--sheets={folder}")
+
+
+def test_pairs_come_back_to_their_sides(cli, sheets, caplog):
+    folder = sheets("--protocol=pairs")
+
+    def choose(row, rater):
+        a, b = size(row["story_a"]), size(row["story_b"])
+        return "ab"[a < b], "AB"[(a < b) == (min(a, b) == 1)], "A"
+
+    fill(folder, choose)
+    (folder / "rater1.csv").unlink()
+    found = json.loads(cli("ratings", f"--sheets={folder}", "--json"))
+    rates = {name: [x["mean"] for x in row.values()] for name, row in found["systems"].items()}
+    assert (rates["first"][:2], rates["formula"][:2]) == ([100, 0], [100, 100])
+    assert 20 < rates["first"][2] < 80  # A rater who always says A favours neither.
+    assert found["raters"] == 2
+    assert "rater1.csv has 0 of its 72 answers" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda text: text, "has an answer"),
+        (lambda text: text.replace('"","",""', "4,,", 1), "line 2: readability is '4'"),
+        (lambda text: text.replace('"S', '"T', 1), "line 2 has the unknown item"),
+        (lambda text: text + text.splitlines()[1], "line 38 repeats the item"),
+        (lambda text: text.replace("wording", "words"), "one column named wording"),
+    ],
+)
+def test_ratings_refuses(refused, sheets, spoil, message):
+    path = sheets() / "rater2.csv"
+    path.write_text(spoil(path.read_text()))
+    assert message in refused("ratings", f"--sheets={path.parent}")
