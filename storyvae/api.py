@@ -104,8 +104,8 @@ class StoryModel:
         **options: Unpack[_Decoding],
     ) -> Story:
         """Follows an edited plan, from the first keyword that changed. The planner fills blanks."""
-        story, words = _as_story(story), plan.split(",") if isinstance(plan, str) else plan
-        given, new = self._encode(story), [keyword_id(self._description, word) for word in words]
+        story, new = _as_story(story), self._plan(plan)
+        given = self._encode(story)
         if len(new) != len(given.lines):
             raise UserError(
                 f"the plan has {len(new)} keywords for {len(given.lines)} sentences; give each "
@@ -132,6 +132,7 @@ class StoryModel:
         title: str,
         latents: Float[np.ndarray, "S Z"],
         *,
+        keywords: Sequence[str] = (),
         seed: int = 0,
         **options: Unpack[_Decoding],
     ) -> Story:
@@ -139,7 +140,10 @@ class StoryModel:
         z, size = np.asarray(latents, float), self._latent_size()
         if z.shape[1:] != (size,) or not 0 < len(z) <= MAX_SENTENCES:
             raise UserError(f"latents has the shape {z.shape}; give (sentences, {size}).")
-        given = Encoded(self._encode.title(title), [[]] * len(z), [])
+        ids = self._encode.title(title)
+        given = Encoded(
+            ids, [[]] * len(z), self._plan(keywords) or self._encode.first_keywords(ids)
+        )
         return self._fill(Story(title=title, sentences=()), given, z, seed, options)
 
     def interpolate(
@@ -211,13 +215,15 @@ class StoryModel:
         self, titles: list[str], seed: int, samples: int, batch_size: int, options: _Options
     ) -> tuple[list[Row], Request]:
         opening, keywords = options.pop("opening", ""), options.pop("keywords", ())
-        keywords = keywords.split(",") if isinstance(keywords, str) else keywords
         decoding = self._description.decoding.changed(**options)
-        request = Request(decoding, seed, samples, batch_size, opening, tuple(keywords))
+        request = Request(decoding, seed, samples, batch_size, opening, _listed(keywords))
         rows = rows_of(titles)
         if notice := self._narrator.check(rows, request)[1]:
             warnings.warn(notice, stacklevel=3)
         return rows, request
+
+    def _plan(self, words: Sequence[str]) -> list[int]:
+        return [keyword_id(self._description, word) for word in _listed(words)]
 
     def _latent_size(self) -> int:
         if not self._description.spec.latent_size:
@@ -244,6 +250,10 @@ class StoryModel:
             for i, line in enumerate(written.lines)
         )
         return dataclasses.replace(story, sentences=sentences, plan=tuple(spell(written.plan)))
+
+
+def _listed(words: Sequence[str]) -> tuple[str, ...]:
+    return tuple(words.split(",") if isinstance(words, str) else words)
 
 
 def _as_story(story: Story | str) -> Story:

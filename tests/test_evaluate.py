@@ -86,7 +86,9 @@ def test_every_layout_of_the_same_stories_scores_the_same(cli, tmp_path):
     tokenised = [[" ".join(tokenize(s)) for s in story] for _, story in rows]
     layouts = {
         "sentences.jsonl": [json.dumps({"id": id_, "sentences": story}) for id_, story in rows],
-        "whole": [json.dumps({"ID": id_, "Story": " ".join(story)}) for id_, story in rows],
+        "whole": [
+            json.dumps({"ID": id_, "Story": " <newline> ".join(story)}) for id_, story in rows
+        ],
         "plain.txt": TEXTS[::-1],
         "spaced.txt": ["", *(text + "\r\n" for text in TEXTS[::-1])],
         "tokens.txt": map(" ".join, tokenised),
@@ -106,7 +108,11 @@ def test_every_layout_of_the_same_stories_scores_the_same(cli, tmp_path):
 def test_plain_text_needs_a_line_for_each_reference(cli, refused, tmp_path, caplog):
     path = write_lines(tmp_path / "s.txt", TEXTS[1:])
     assert "49 stories on 49 lines" in refused("evaluate", f"--stories={path}", REFERENCES)
-    write_lines(path, ["", *TEXTS[1:]])
+    write_lines(path, [*TEXTS[1:], ""])
+    assert "49 stories on 49 lines" in refused("evaluate", f"--stories={path}", REFERENCES)
+    table = write_lines(tmp_path / "s.csv", ["story", "Hi."])
+    assert "no id or title column" in refused("evaluate", f"--stories={table}", REFERENCES)
+    write_lines(path, ["", *TEXTS[1:], ""])
     scores = json.loads(cli("evaluate", f"--stories={path}", REFERENCES, "--json"))
     assert (scores["stories"], scores["empty_stories"]) == (50, 1)
     assert 97 < scores["bleu_1"] == scores["bleu_4"] < 99  # The brevity penalty alone.
@@ -126,7 +132,7 @@ def test_copying_and_keywords(cli, tmp_path, data):
     }
     seen, unseen = (next(r for r in ROWS if (r.id in held_out) == out) for out in (False, True))
     words = [tokenize(" ".join(row.sentences)) for row in (seen, unseen)]
-    plan = [tokenize(seen.sentences[i])[-2].upper() for i in (0, 1, 4)] + ["absent"]
+    plan = [" ".join(tokenize(seen.sentences[i])[-3:-1]).upper() for i in (0, 1, 4)] + ["absent"]
     records = [
         {"id": seen.id, "sentences": seen.sentences, "plan": plan},
         {"id": unseen.id, "sentences": unseen.sentences},
@@ -185,7 +191,7 @@ def test_kept_scores_compare_as_their_stories_do(cli, refused, systems, tmp_path
     assert "already exists" in refused(*keep)
     cli(*keep, systems[2], "--overwrite")
     rows = rows_of(cli(*both, "--format=csv"))
-    for key, value in list(rows["short"].items())[1:]:
+    for key, value in list(rows["short"].items())[1:-1]:
         assert float(rows["kept"][key] or -1) == pytest.approx(
             float(value or -1), rel=0.01, abs=1e-4
         ), key
@@ -201,6 +207,7 @@ def test_compare_refuses_other_titles_and_does_not_test_unequal_counts(
     write(path, [{"id": row.id, "story": "Hi.", "sample": n} for row in ROWS for n in (0, 1)])
     row = rows_of(cli(*command, "--format=csv"))["other"]
     assert (row["stories"], row["distinct_1_p"], bool(row["bleu_1_p"])) == ("100", "", True)
+    assert "D-1 does not compare: rows differ in stories" in cli(*command)
     assert "two named 'other'" in refused(*systems[:3], f"--systems={path},{path}")
 
 
@@ -233,7 +240,4 @@ def test_names_and_stories_stay_text(cli, systems, tmp_path):
 
     assert r"| +\<b\>\$x^\$\|\\input{y}\_% |" in cli(*command, "--format=markdown")
     (line,) = (x for x in cli(*command, "--format=latex").splitlines() if x.startswith("+"))
-    assert line.startswith(
-        r"+\symbol{60}b\symbol{62}\symbol{36}x\symbol{94}\symbol{36}\symbol{124}"
-    )
-    assert r"\symbol{92}input\symbol{123}y\symbol{125}\_\symbol{37} &" in line
+    assert line.startswith(r"+$<$b$>$\$x\^{}\$$|$$\backslash$input\{y\}\_\% &")

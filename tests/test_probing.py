@@ -169,6 +169,8 @@ def test_redraw_keeps_the_other_sentences_as_they_were_typed():
         (*story.sentences[:2], story.sentences[3])
     }
     assert len({s.sentences[2] for s in drawn}) == 3
+    written = model_of(SPEC).generate("w6", temperature=1)
+    assert model_of(SPEC).redraw(written, 0, temperature=1) != written
 
 
 def test_an_edited_plan_is_followed_from_its_first_change():
@@ -183,6 +185,9 @@ def test_an_edited_plan_is_followed_from_its_first_change():
     )
     assert len(set(edited.plan)) == 4
     assert edited.sentences[1] != story.sentences[1]
+    z = model.encode(story).mean
+    assert model.decode(story.title, z).plan == model.generate(story.title).plan
+    assert model.decode(story.title, z, keywords=story.plan) == model.move(story, z, 0)
     with pytest.raises(UserError, match="2 keywords for 4 sentences"):
         model.rewrite(story, "w8,w9")
 

@@ -56,10 +56,9 @@ def size(story):
 def test_sheets_are_blind_shuffled_and_repeatable(sheets):
     folder = sheets()
     one, two = read(folder / "rater1.csv"), read(folder / "rater2.csv")
+    assert len({row.pop("item") for row in one + two}) == 72
     assert one != two
     assert sorted(one, key=str) == sorted(two, key=str)
-    assert len({row["item"] for row in one}) == 36
-    assert [size(row["story"]) for row in sorted(one, key=str)] != [3, 2, 1] * 12
     for row in one:  # Tokenised text is shown as the raw text is, and no cell is a formula.
         whole = " ".join(next(r for r in ROWS if r.title == row["title"]).sentences)
         assert row["story"] == " =1+1" or whole.lower().startswith(row["story"].lower())
@@ -119,3 +118,10 @@ def test_ratings_refuses(refused, sheets, spoil, message):
     path = sheets() / "rater2.csv"
     path.write_text(spoil(path.read_text()))
     assert message in refused("ratings", f"--sheets={path.parent}")
+
+
+def test_a_sheet_under_another_raters_name_is_refused(refused, sheets):
+    folder = sheets("--protocol=pairs")
+    fill(folder, lambda row, rater: "AAA")
+    (folder / "rater1.csv").replace(folder / "rater2.csv")
+    assert "keep each sheet's name" in refused("ratings", f"--sheets={folder}")

@@ -90,7 +90,7 @@ def _add_model_scores(result: "Result", references: "References", values: flags.
     saved = read_model(SHIPPED_MODEL if values.model == "shipped" else values.model)
     examiner = Examiner(saved, Execution.for_platform(jax.default_backend()), values.seed)
     rows = list(references.rows.values())[: values.limit or None]
-    result.scores |= examiner.scores(rows, values.draws) | (examiner.cloze(pairs) if pairs else {})
+    examiner.add_to(result, rows, values.draws)
     result.training = saved.training
     result.signature |= {
         "scored": f"{len(rows)},{fingerprint(rows)}",
@@ -100,6 +100,7 @@ def _add_model_scores(result: "Result", references: "References", values: flags.
     if saved.description.spec.planner:
         result.signature["keywords"] = "oracle"
     if pairs:
+        result.add({"cloze": examiner.cloze(pairs)})
         result.signature["cloze"] = str(len(pairs))
 
 

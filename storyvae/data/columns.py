@@ -72,6 +72,12 @@ class Columns:
                 f"opening stand as its title with --title_column={FIRST_SENTENCE}."
             )
 
+        if not reading.needs_title and title is None and place(*_IDS) is None:
+            raise UserError(
+                f"{where} has no id or title column (it has: {listing}), so its rows cannot be "
+                "matched; add the references' ids."
+            )
+
         numbered = {int(match[1]): key for key in keys if (match := _SENTENCE.fullmatch(key))}
         if reading.titles_only and not untitled:
             pass

@@ -8,9 +8,9 @@ from typing import Any
 
 from storyvae import files
 from storyvae.data.columns import plain
+from storyvae.data.entries import Entry
 from storyvae.data.lines import read_lines
 from storyvae.errors import UserError
-from storyvae.text.sentences import split_sentences
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -26,7 +26,7 @@ class Story:
     @classmethod
     def from_text(cls, text: str, title: str = "") -> "Story":
         """Splits `text` into its sentences."""
-        return cls(title=title, sentences=tuple(split_sentences(text)))
+        return cls(title=title, sentences=tuple(_split(text)))
 
     @property
     def story(self) -> str:
@@ -74,12 +74,13 @@ def read_story_file(path: str, encoding: str = "utf-8") -> Iterator[tuple[str, S
 
 
 def _story_of(record: dict[str, Any]) -> Story:
-    sentences = record["sentences"] if "sentences" in record else split_sentences(record["story"])
+    sentences = record["sentences"] if "sentences" in record else _split(record["story"])
     plan = record.get("plan") or []
     if not (isinstance(sentences, list) and isinstance(plan, list)):
         raise TypeError
     if record.get("story", " ".join(sentences)) != " ".join(sentences):
-        sentences = split_sentences(record["story"])  # The text was edited, and it is what counts.
+        sentences = _split(record["story"])  # The text was edited, and it is what counts.
+    json.dumps(record, ensure_ascii=False).encode()  # Refuses half of a surrogate pair.
     return Story(
         id=str(record["id"]).strip(),
         title=str(record.get("title") or ""),
@@ -87,3 +88,8 @@ def _story_of(record: dict[str, Any]) -> Story:
         sample=int(record.get("sample", 0)),
         plan=tuple(map(str.strip, plan)),
     )
+
+
+def _split(text: str) -> list[str]:
+    """As the references are split."""
+    return Entry("", "", text, is_split=False, where="").sentences()

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from storyvae.data.readers import Row
 from storyvae.data.stories import Story
+from storyvae.errors import UserError
 from storyvae.evaluation.results import Result
 from storyvae.evaluation.systems import System
 from storyvae.evaluation.training_set import TrainingSet
@@ -37,15 +38,28 @@ PAPERS: dict[str, dict[str, tuple[float | None, ...]]] = {
 }
 
 
+_TEST_SETS = {"rocstories": "about 9,800 ROCStories", "writingprompts": "15,138 WritingPrompts"}
+
+
 def paper_rows(corpus: str) -> list[Result]:
+    note = (
+        f"The papers' rows are their own figures, on {_TEST_SETS.get(corpus)} titles. Their D "
+        "compares only at about that count."
+    )
     return [
-        Result(name, {key: x for key, x in zip(_COLUMNS, row, strict=True) if x is not None})
+        Result(
+            name,
+            {key: x for key, x in zip(_COLUMNS, row, strict=True) if x is not None},
+            signature={"paper": note},
+        )
         for name, row in PAPERS[corpus].items()
     ]
 
 
 def baselines(references: Sequence[Row], training: TrainingSet) -> list[System]:
     """Each title gets the next title's human story; then the nearest training title's."""
+    if len(references) < 2:
+        raise UserError("one title has no unrelated story to compare with; give two or more.")
     texts = {
         UNRELATED: [row.sentences for row in (*references[1:], references[0])],
         LOOK_UP: list(training.look_up([row.title for row in references])),

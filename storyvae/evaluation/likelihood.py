@@ -2,21 +2,23 @@
 
 import collections
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from tqdm import tqdm
 
 from storyvae.data.entries import Entry, Reading
 from storyvae.data.readers import Row, read_entries
 from storyvae.data.stories import Story
 from storyvae.errors import UserError
-from storyvae.metrics import latent
+from storyvae.evaluation.results import Result
+from storyvae.metrics import latent, resampling
+from storyvae.metrics.resampling import Values
 from storyvae.models.build import build
 from storyvae.models.folder import SavedModel
 from storyvae.probing.encoded import Encoded, Encoder
 from storyvae.probing.rewriter import Rewriter
-from storyvae.probing.scorer import Latents, Scored, Scorer
+from storyvae.probing.scorer import Scored, Scorer, in_units_of
 from storyvae.runtime import devices
 from storyvae.spec import Decoding, Execution
 from storyvae.types import EOS, UNK
@@ -43,55 +45,54 @@ class Examiner:
         self._scorer = Scorer(saved.description, model, params)
         self._rewriter = Rewriter(saved.description, model, params)
 
-    def scores(self, rows: Sequence[Row], draws: int) -> dict[str, Any]:
+    def add_to(self, result: Result, rows: Sequence[Row], draws: int) -> None:
+        rows = sorted(rows, key=lambda row: len(row.sentences))  # So that batches are full.
         stories = [self._encode(row.title, row.sentences, row.where) for row in rows]
         scored = self._score(stories, "perplexity", draws)
-        tokens = sum(int(s.tokens.sum()) for s in scored)
-        bound, weighted = np.exp(
-            -np.sum([(s.bound.sum(), s.weighted.sum()) for s in scored], 0) / tokens
+        tokens = [s.tokens.sum() for s in scored]
+        result.add(
+            {
+                "perplexity_bound": np.exp(-_pooled([s.bound.sum() for s in scored], tokens)),
+                "perplexity": np.exp(-_pooled([s.weighted.sum() for s in scored], tokens)),
+            }
         )
-        scores: dict[str, Any] = {
-            "perplexity_bound": bound,
-            "perplexity": weighted,
-            "unknown_words": 100 * sum(x.count(UNK) for s in stories for x in s.lines) / tokens,
-        }
+        unknown = sum(line.count(UNK) for story in stories for line in story.lines)
+        result.scores["unknown_words"] = 100 * unknown / sum(tokens)
         if self._description.spec.latent_size:
-            scores |= self._latent_use(stories, scored) | self._recovery(stories, scored)
-        return scores | self._title_ranking(rows, stories)
+            self._add_latent_use(result, stories, scored)
+            result.add(self._recovery(stories, scored))
+        result.add(self._title_ranking(rows, stories))
 
-    def cloze(self, pairs: Sequence[tuple[Entry, Entry]]) -> dict[str, float]:
+    def cloze(self, pairs: Sequence[tuple[Entry, Entry]]) -> Values:
         """How often the right ending has the higher bound for each token. Ties lose."""
 
         def endings(entries: Sequence[Entry]) -> np.ndarray:
-            stories = [
-                self._encode(entry.title, entry.sentences(), entry.where) for entry in entries
-            ]
+            stories = [self._encode(e.title, e.sentences(), e.where) for e in entries]
             scored = zip(stories, self._score(stories, "Story Cloze"), strict=True)
             return np.array([(s.bound / s.tokens)[len(story.lines) - 1] for story, s in scored])
 
         right, wrong = map(endings, zip(*pairs, strict=True))
-        return {"cloze": 100 * float(np.mean(right > wrong))}
+        return 100 * _pooled(right > wrong, 1)
 
-    def _latent_use(self, stories: Sequence[Encoded], scored: Sequence[Scored]) -> dict[str, Any]:
-        def joined(each: Sequence[Latents]) -> Latents:
-            return Latents(
-                *(np.concatenate(x) for x in zip(*((g.mean, g.std) for g in each), strict=True))
-            )
-
-        posterior, prior = joined([s.posterior for s in scored]), joined([s.prior for s in scored])
-        kl, (means, stds) = posterior.kl(prior), posterior.in_units_of(prior)
+    def _add_latent_use(
+        self, result: Result, stories: Sequence[Encoded], scored: Sequence[Scored]
+    ) -> None:
         at_prior = self._score(stories, "the prior", at_prior=True)
-        gaps = [s.words.mean(0) - p.words[0] for s, p in zip(scored, at_prior, strict=True)]
-        return {
-            "kl": kl.sum(1).mean(),
-            "kl_by_dimension": kl.mean(0).round(4).tolist(),
+        gaps = [(s.words.mean(0) - p.words).sum() for s, p in zip(scored, at_prior, strict=True)]
+        sentences = [len(s.tokens) for s in scored]
+        kl = _pooled([s.kl.sum() for s in scored], sentences)
+        result.add({"kl": kl, "reconstruction_gap": _pooled(gaps, sentences)})
+
+        means, stds = np.concatenate([in_units_of(s.posterior, s.prior) for s in scored], 1)
+        by_dimension = np.concatenate([s.posterior.kl(s.prior) for s in scored]).mean(0)
+        result.scores |= {
+            "kl_by_dimension": by_dimension.round(4).tolist(),
             "mutual_information": latent.mutual_information(means, stds),
             "mutual_information_limit": np.log(min(len(means), latent.MIXED_SENTENCES)),
             "active_units": latent.active_units(means),
-            "reconstruction_gap": np.concatenate(gaps).mean(),
         }
 
-    def _recovery(self, stories: Sequence[Encoded], scored: Sequence[Scored]) -> dict[str, float]:
+    def _recovery(self, stories: Sequence[Encoded], scored: Sequence[Scored]) -> dict[str, Values]:
         """The share of a sentence's tokens that greedy decoding writes, from each Gaussian's mean.
 
         Each story gives one sentence, taking the positions in turn. Its context is the true one.
@@ -107,11 +108,11 @@ class Examiner:
                 getattr(s, side).mean[: len(g.lines)] for s, g in zip(scored, gapped, strict=True)
             ]
             written = zip(self._rewriter(gapped, means, decoding, self._seed), lost, strict=True)
-            found = sum((_words(story.lines[-1]) & _words(line)).total() for story, line in written)
-            shares[f"recovery_{side}"] = 100 * found / sum(len(line) - 1 for line in lost)
+            found = [(_words(story.lines[-1]) & _words(line)).total() for story, line in written]
+            shares[f"recovery_{side}"] = 100 * _pooled(found, [len(line) - 1 for line in lost])
         return shares
 
-    def _title_ranking(self, rows: Sequence[Row], stories: Sequence[Encoded]) -> dict[str, float]:
+    def _title_ranking(self, rows: Sequence[Row], stories: Sequence[Encoded]) -> dict[str, Values]:
         """How often a story's bound is higher under its title than under nine others. Ties lose.
 
         Titles count as different if the model reads them differently. Too few give no score.
@@ -137,7 +138,7 @@ class Examiner:
             )
             for k in range(_RIVAL_TITLES)
         ]
-        return {"title_ranking": 100 * np.mean(bounds(stories, "titles") > np.max(others, 0))}
+        return {"title_ranking": 100 * _pooled(bounds(stories, "titles") > np.max(others, 0), 1)}
 
     def _encode(self, title: str, sentences: Sequence[str], where: str) -> Encoded:
         return self._encoder(Story(title=title, sentences=tuple(sentences)), f"{where}: ")
@@ -147,6 +148,12 @@ class Examiner:
     ) -> list[Scored]:
         scored = self._scorer.score(stories, draws, self._seed, at_prior)
         return list(tqdm(scored, label, len(stories), leave=False, unit=" stories", disable=None))
+
+
+def _pooled(parts: ArrayLike, wholes: ArrayLike) -> Values:
+    """One sum over another: for all the stories, and then for each draw."""
+    parts = np.asarray(parts, float)
+    return resampling.ratio(resampling.halves(len(parts)), parts, np.asarray(wholes))
 
 
 def _words(line: Sequence[int]) -> collections.Counter[int]:

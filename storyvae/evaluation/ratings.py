@@ -24,7 +24,7 @@ _COLUMNS = ("item", *CRITERIA)
 
 
 class Rating(NamedTuple):
-    item: str
+    title: str  # Its id.
     system: str  # The one that was scored, or the first system's opponent.
     criterion: str
     value: int  # The score, or 100 if the first system won and 0 if it lost.
@@ -35,6 +35,8 @@ def summary(folder: str, encoding: str) -> dict[str, Any]:
     if not os.path.exists(path := os.path.join(folder, KEY)):
         raise UserError(f"{folder} has no {KEY}; name the folder that `storyvae sheets` wrote.")
     key = files.read_record(epath.Path(path), "sheets")
+    if not {"protocol", "systems", "sheets"} <= key.keys():
+        raise UserError(f"{path} is damaged; restore it, or run the same `storyvae sheets` again.")
     first, *others = key["systems"]
     sheets = {
         name: list(_ratings(os.path.join(folder, name), shown, key["protocol"], first, encoding))
@@ -73,14 +75,15 @@ def summary(folder: str, encoding: str) -> dict[str, Any]:
 def _ratings(
     path: str, shown: Mapping[str, Sequence[str]], protocol: str, first: str, encoding: str
 ) -> Iterator[Rating]:
-    """Those of one sheet, which may not have come back. `shown` has each item's systems."""
+    """Those of one sheet, which may not have come back."""
     answers = _answers(path, shown, PROTOCOLS[protocol], encoding) if os.path.exists(path) else ()
     for item, criterion, answer in answers:
+        title, *sides = shown[item]
         if protocol == "scores":
-            yield Rating(item, shown[item][0], criterion, answer + 1)
+            yield Rating(title, sides[0], criterion, answer + 1)
         else:
-            (opponent,) = set(shown[item]) - {first}
-            yield Rating(item, opponent, criterion, 100 * (shown[item][answer] == first))
+            (opponent,) = set(sides) - {first}
+            yield Rating(title, opponent, criterion, 100 * (sides[answer] == first))
 
 
 def _answers(
@@ -98,9 +101,7 @@ def _answers(
         item, *answers = (cells[keys.index(column)].strip().upper() for column in _COLUMNS)
         if item not in shown or item in seen:
             problem = "repeats the item" if item in seen else "has the unknown item"
-            raise UserError(
-                f"{where} {problem} {item[:20]!r}; keep the item column as it was written."
-            )
+            raise UserError(f"{where} {problem} {item[:20]!r}; keep each sheet's name and items.")
         seen.add(item)
         for criterion, answer in zip(CRITERIA, answers, strict=True):
             whole = re.sub(r"(?<=\d)[.,]0+$", "", answer)  # A spreadsheet may write 2 as 2.0.
@@ -113,7 +114,7 @@ def _answers(
 def _by_item(ratings: Sequence[Rating]) -> list[list[int]]:
     items = collections.defaultdict(list)
     for rating in sorted(ratings):
-        items[rating.item].append(rating.value)
+        items[rating.title, rating.system].append(rating.value)
     return list(items.values())
 
 

@@ -13,8 +13,14 @@ from storyvae.errors import UserError
 from storyvae.metrics import resampling
 from storyvae.metrics.resampling import Values
 
-# These depend on how many stories are pooled, so only equal counts compare.
-_POOLED = ("distinct_", "inter_repetition")
+# For scores that start so, the parts of two signatures that must agree for them to compare.
+_DEPENDS_ON = {
+    ("distinct_", "inter_repetition"): ("stories",),
+    ("perplexity",): ("scored", "words", "z"),
+    ("kl", "title_ranking"): ("scored",),
+    ("cloze",): ("cloze",),
+    ("stand_in_",): ("stand_ins",),
+}
 
 
 @dataclasses.dataclass
@@ -40,25 +46,27 @@ class Result:
     def margin(self, key: str) -> float | None:
         return resampling.margin(self.draws[key]) if key in self.draws else None
 
+    def unlike(self, other: "Result", key: str) -> list[str]:
+        """The parts of the signatures that keep a score from comparing with another system's."""
+        parts = next((x for starts, x in _DEPENDS_ON.items() if key.startswith(starts)), ())
+        return [part for part in parts if self.signature.get(part) != other.signature.get(part)]
+
     def p_value(self, other: "Result", key: str) -> float | None:
         """Of the difference from a system with the same titles. None if they do not compare."""
-        if key not in self.draws or key not in other.draws:
-            return None
-        if key.startswith(_POOLED) and self.scores["stories"] != other.scores["stories"]:
+        if key not in self.draws or key not in other.draws or self.unlike(other, key):
             return None
         difference = self.scores[key] - other.scores[key]
         return resampling.p_value(difference, self.draws[key] - other.draws[key])
 
     def check_comparable(self, other: "Result", path: str) -> None:
         """Refuses kept scores that were computed on other references or other training data."""
-        for key, fix in (
-            ("references", "--stories for the same titles"),
-            ("data", "the same --data"),
-        ):
+        fixes = {
+            "references": "evaluate its --stories again, or give --references just its titles",
+            "data": "evaluate it again with the same --data",
+        }
+        for key, fix in fixes.items():
             if self.signature.get(key) != other.signature[key]:
-                raise UserError(
-                    f"{path} was not scored with these {key}; evaluate it again with {fix}."
-                )
+                raise UserError(f"{path} was not scored with these {key}; {fix}.")
 
     def write(self, path: str) -> None:
         draws = {key: " ".join(f"{x:.3g}" for x in values) for key, values in self.draws.items()}

@@ -43,16 +43,13 @@ class Study(NamedTuple):
 
 def write_sheets(systems: Sequence[System], study: Study, out: str) -> tuple[int, int]:
     """Returns the items on a sheet, and how many stories were cut."""
-    protocol, rng, references = (
-        PROTOCOLS[study.protocol],
-        random.Random(study.seed),
-        systems[0].references,
-    )
+    protocol, references = PROTOCOLS[study.protocol], systems[0].references
     if study.protocol == "pairs" and len(systems) < 2:
         raise UserError(
             "pairs need two or more --systems; the first is set against each other one."
         )
-    rows, spell = rng.sample(references, min(study.titles, len(references))), Speller(references)
+    rows = random.Random(study.seed).sample(references, min(study.titles, len(references)))
+    spell = Speller(references)
     stories = {system.name: system.first_samples() for system in systems}
     words = {
         (name, row.id): spell(own[row.id].sentences).split()
@@ -63,27 +60,28 @@ def write_sheets(systems: Sequence[System], study: Study, out: str) -> tuple[int
     groups = (
         [[first, name] for name in others] if study.protocol == "pairs" else [[n] for n in stories]
     )
-    shown = [(row, group) for row in rows for group in groups]
-    codes = [f"S{n}" for n in rng.sample(range(1000, 1000 + 10 * len(shown)), len(shown))]
-    items = dict(zip(codes, shown, strict=True))
+    items = [(row, group) for row in rows for group in groups]
+    # No two sheets share a code, nor do two studies, so a sheet under the wrong name is noticed.
+    rng = random.Random(repr((study, words)))
+    codes = (f"S{n}" for n in rng.sample(range(10**8, 10**9), study.raters * len(items)))
 
     with files.new_folder(out) as folder:
-        key: dict[str, dict[str, list[str]]] = {}
+        key: dict[
+            str, dict[str, list[str]]
+        ] = {}  # For each code: the title's id, then its systems.
         for rater in range(1, study.raters + 1):
             sheet = key[f"rater{rater}.csv"] = {}
             # With its mark, Excel reads the file as UTF-8.
             with open(folder / f"rater{rater}.csv", "w", encoding="utf-8-sig", newline="") as file:
                 writer = csv.writer(file, quoting=csv.QUOTE_ALL)
                 writer.writerow(["item", "title", *protocol.columns, *CRITERIA])
-                for code in rng.sample(codes, len(codes)):
-                    row, group = items[code]
-                    sheet[code] = rng.sample(group, len(group))  # Each rater gets their own sides.
-                    texts = (" ".join(words[name, row.id][: study.words]) for name in sheet[code])
-                    cells = code, row.title, *texts, *[""] * len(CRITERIA)
-                    writer.writerow(map(as_text, cells))
-        ids = {code: row.id for code, (row, _) in items.items()}
+                for (row, group), code in zip(rng.sample(items, len(items)), codes, strict=False):
+                    sides = rng.sample(group, len(group))
+                    sheet[code] = [row.id, *sides]
+                    texts = (" ".join(words[name, row.id][: study.words]) for name in sides)
+                    writer.writerow(map(as_text, (code, row.title, *texts, *[""] * len(CRITERIA))))
         files.write_record(
-            folder / KEY, "sheets", **study._asdict(), systems=[*stories], ids=ids, sheets=key
+            folder / KEY, "sheets", **study._asdict(), systems=[*stories], sheets=key
         )
         questions = "".join(f"- {name}: {question}\n" for name, question in CRITERIA.items())
         files.write_text(

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from storyvae.data.entries import Entry, Reading
+from storyvae.data.entries import Entry, Reading, tidied
 from storyvae.data.lines import read_lines
 from storyvae.data.readers import Row, read_entries, read_stories
 from storyvae.data.stories import Story, read_story_file
@@ -73,8 +73,10 @@ def read_system(name: str, path: str, references: References) -> System:
     if not first_line:
         raise UserError(f"{path} holds no stories; write some with `storyvae generate --out`.")
     if re.search(r"(?i)\.[ct]sv(\.gz)?$", path):
-        entries = read_entries(path, Reading(references.encoding, needs_title=False))
-        found = ((entry.where, _story(entry)) for entry in entries)
+        reading = Reading(references.encoding, needs_title=False)
+        found = [(entry.where, _story(entry)) for entry in read_entries(path, reading)]
+        for what in (what for what in reading.notes if what.endswith("not read")):
+            _LOG.warning("%s: %s.", path, what)
     elif first_line.startswith("{") or re.search(r"(?i)\.(jsonl?|ndjson)(\.gz)?$", path):
         found = read_story_file(path, references.encoding)
     else:
@@ -85,26 +87,29 @@ def read_system(name: str, path: str, references: References) -> System:
     for where, story in found:
         if (row := references.rows.get(story.id)) is None:
             raise UserError(f"{where}: the id {story.id!r} is not in {references.path}; {fix}.")
-        if story.title not in ("", row.title) and tokenize(story.title) != tokenize(row.title):
+        title = tidied(Entry.of("", story.title, "", where), Reading()).title
+        if title not in ("", row.title) and tokenize(title) != tokenize(row.title):
             raise UserError(
                 f"{where}: the title of id {story.id!r} is {story.title[:60]!r}, and "
                 f"{row.where} has {row.title[:60]!r}; {fix}."
             )
         if stories.setdefault((story.id, story.sample), story) is not story:
             raise UserError(
-                f"{where} repeats the id {story.id!r}; remove it, or give it its own `sample` "
-                "number."
+                f"{where} repeats the id {story.id!r}; remove it, or use JSON Lines and give it "
+                "its own `sample` number."
             )
-    system, total = (
-        System.of(name, references.rows.values(), stories.values()),
-        len(references.rows),
-    )
-    if unused := total - len(system.references):
+    system = System.of(name, references.rows.values(), stories.values())
+    if unused := (total := len(references.rows)) - len(system.references):
         _LOG.warning(
             "%d of %d references have no story in %s, and are left out.", unused, total, path
         )
-    if empty := sum(not story.story.strip() for story in system.stories):
-        _LOG.warning("%d stories in %s are empty, and count as having no words.", empty, path)
+    if empty := [story.id for story in system.stories if not story.story.strip()]:
+        _LOG.warning(
+            "%d stories in %s are empty, and count as no words (first: id %s).",
+            len(empty),
+            path,
+            empty[0],
+        )
     return system
 
 
@@ -113,10 +118,11 @@ def _story(entry: Entry) -> Story:
 
 
 def _plain_text(path: str, references: References) -> list[Entry]:
-    """One story a line. Blank lines are empty stories only if the count needs them."""
+    """One story a line. Blank lines before the last story are empty ones, if the count needs it."""
     lines, count = list(enumerate(read_lines(path, references.encoding), 1)), len(references.rows)
     filled = [(number, line) for number, line in lines if line.strip()]
-    if len(filled) != count and len(lines) != count:
+    lines = lines[: filled[-1][0]]
+    if count not in (len(filled), len(lines)):
         raise UserError(
             f"{path} has {len(filled):,} stories on {len(lines):,} lines, and {references.path} "
             f"has {count:,}; give one line for each reference, in order, or JSON Lines with ids."

@@ -20,7 +20,7 @@ HEADINGS = {
     "repeated_trigrams": "repeated",
     "copied": "copied",
     "keyword_use": "keywords",
-    "perplexity": "perplexity",
+    "perplexity": "IW perplexity",
     "kl": "KL",
     "title_ranking": "ranking",
     "cloze": "cloze",
@@ -29,6 +29,10 @@ HEADINGS = {
     "length": "length",
     "stories": "stories",
 }
+# Brackets and a star would be read as options of the line break before them.
+_LATEX = {mark: "\\" + mark for mark in "{}$&#_%"} | {mark: f"{{{mark}}}" for mark in "[]*"}
+_LATEX |= {"<": "$<$", ">": "$>$", "|": "$|$", "±": r"$\pm$", "\\": r"$\backslash$"}
+_LATEX |= {"^": r"\^{}", "~": r"\~{}"}
 
 
 class Cell(NamedTuple):
@@ -73,12 +77,23 @@ class Table:
             "± is a 95% interval over titles. It leaves out the variation between training runs.",
             f"One star is p < 0.05 and two p < 0.01, paired against {self.names[0]}, uncorrected.",
         ]
-        if len({r.scores["stories"] for r in results if "stories" in r.scores}) > 1:
-            self.notes.append("D and inter depend on the count of stories: compare equal counts.")
+        ours = [result for result in results if "paper" not in result.signature]
+        for key in self.keys:
+            having = [result for result in ours if key in result.scores]
+            if parts := {part for result in having for part in result.unlike(having[0], key)}:
+                differing = " and ".join(sorted(parts))
+                self.notes.append(f"{HEADINGS[key]} does not compare: rows differ in {differing}.")
+        if "perplexity" in self.keys:
+            self.notes.append(
+                "IW is importance-weighted. A model's scores cover the references counted under "
+                "scored, and a planner's use oracle keywords, whose cost is included."
+            )
         if any(key.startswith("stand_in") for key in self.keys):
             self.notes.append("LM perplexity and on title are model-made, not human ratings.")
-        if any("stories" not in r.scores for r in results):
-            self.notes.append("The papers' rows are their own figures, on their own splits.")
+        self.notes += {r.signature["paper"]: None for r in results if "paper" in r.signature}
+        self.signatures = [
+            "" if "paper" in result.signature else result.signed for result in results
+        ]
         self.signature = first.signed
 
     def terminal(self) -> str:
@@ -106,17 +121,17 @@ class Table:
     def csv(self) -> str:
         text = io.StringIO()
         writer = csv.writer(text, lineterminator="\n")
-        writer.writerow(["system", *(k + end for k in self.keys for end in ("", "_margin", "_p"))])
-        for name, row in zip(self.names, self.rows, strict=True):
-            writer.writerow(
-                [as_text(name), *("" if x is None else f"{x:.6g}" for c in row for x in c)]
-            )
+        writer.writerow(
+            ["system", *(k + end for k in self.keys for end in ("", "_margin", "_p")), "signature"]
+        )
+        for name, row, signature in zip(self.names, self.rows, self.signatures, strict=True):
+            figures = ("" if x is None else f"{x:.6g}" for cell in row for x in cell)
+            writer.writerow([as_text(name), *figures, signature])
         return text.getvalue().rstrip("\n")
 
     def latex(self) -> str:
         def escape(text: str) -> str:
-            marked = re.sub(r"[\\{}$&#^_~%<>|\[\]*]", lambda m: rf"\symbol{{{ord(m[0])}}}", text)
-            return marked.replace(r"\symbol{95}", r"\_").replace("±", r"$\pm$")
+            return "".join(_LATEX.get(mark, mark) for mark in text)
 
         def show(c: Cell) -> str:
             if c.margin is None:
@@ -125,10 +140,9 @@ class Table:
 
         head, *body = (" & ".join(line) + r" \\" for line in self._lines(escape, show))
         begin = rf"\begin{{tabular}}{{l{'r' * len(self.keys)}}}"
-        notes = (f"% {note}" for note in (*self.notes, self.signature))
-        return "\n".join(
-            [*notes, begin, r"\hline", head, r"\hline", *body, r"\hline", r"\end{tabular}"]
-        )
+        notes = rf"\par{{\footnotesize {escape(' '.join(self.notes))}}}"
+        table = begin, r"\hline", head, r"\hline", *body, r"\hline", r"\end{tabular}"
+        return "\n".join([f"% {self.signature}", *table, notes])
 
     def html(self) -> str:
         head, *body = self._lines(

@@ -30,7 +30,7 @@ def score_text(system: System, training: TrainingSet | None = None) -> Result:
     result.add({"repeated_trigrams": repetition.repeated_trigrams(grams[3], kept)})
     if training:
         result.add({"copied": overlap.copied(training.encode(stories), training.pieces(), kept)})
-    plans = [[word.lower() for word in story.plan] for story in system.stories]
+    plans = [_tokens(story.plan) for story in system.stories]
     if any(plans):
         result.add(overlap.keyword_use(stories, plans, kept))
 

@@ -56,12 +56,16 @@ def _long_grams(
 
 
 def keyword_use(
-    stories: Sequence[Sentences], plans: Sequence[Sequence[str]], kept: Kept
+    stories: Sequence[Sentences], plans: Sequence[Sentences], kept: Kept
 ) -> dict[str, Values]:
-    """The share of keywords that stand in their own sentence, and anywhere in their story."""
+    """The share of keywords, each a run of tokens, in their own sentence and anywhere."""
+
+    def holds(line: Sequence[str], keyword: Sequence[str]) -> bool:
+        return f" {' '.join(keyword)} " in f" {' '.join(line)} "
+
     pairs, planned = list(zip(stories, plans, strict=True)), np.array([*map(len, plans)])
-    own = [sum(word in line for word, line in zip(p, s, strict=False)) for s, p in pairs]
-    anywhere = [sum(any(word in line for line in s) for word in p) for s, p in pairs]
+    own = [sum(map(holds, story, plan)) for story, plan in pairs]
+    anywhere = [sum(any(holds(line, word) for line in s) for word in plan) for s, plan in pairs]
     return {
         "keyword_use": 100 * ratio(kept, np.array(own), planned),
         "keyword_use_anywhere": 100 * ratio(kept, np.array(anywhere), planned),

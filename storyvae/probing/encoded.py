@@ -1,6 +1,7 @@
 """A story in one model's word ids, and the few shapes that hold any such story."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from storyvae.data.limits import checked_words
@@ -50,6 +51,10 @@ class Encoder:
             return Encoded(title, lines, self._vocabulary.encode(story.plan)[:-1])
         return Encoded(title, lines, self._rake.of_story(title, lines) if self._rake else [])
 
+    def first_keywords(self, title: Sequence[int]) -> list[int]:
+        """How an `expand` planner starts."""
+        return self._rake.of_title(title) if self._rake and self._spec.planner == "expand" else []
+
     def _line(self, text: str, what: str) -> list[int]:
         return self._vocabulary.encode(checked_words(text, what))
 
@@ -59,3 +64,12 @@ def room_for(sentences: int, description: Description) -> int:
     if sentences <= description.sentences and not description.spec.open_ended:
         return description.sentences
     return max(_FEWEST_SENTENCES, 1 << (sentences - 1).bit_length())
+
+
+def batches(rooms: Sequence[int], sentences: int) -> Iterator[tuple[slice, int]]:
+    """Runs of stories that need the same room, each with its batch's size: about `sentences`."""
+    first = 0
+    for room, run in itertools.groupby(rooms):
+        end, size = first + len(list(run)), min(len(rooms), max(1, sentences // room))
+        yield from ((slice(i, min(i + size, end)), size) for i in range(first, end, size))
+        first = end

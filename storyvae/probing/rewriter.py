@@ -8,14 +8,15 @@ from jaxtyping import Float
 
 from storyvae.models.build import Model
 from storyvae.models.folder import Description
-from storyvae.probing.encoded import Encoded, room_for
+from storyvae.probing.encoded import Encoded, batches, room_for
 from storyvae.sampling.choice import Chooser
 from storyvae.sampling.prompts import Outline, pack
 from storyvae.sampling.sampler import write_stories
 from storyvae.spec import Decoding
-from storyvae.types import PAD, Params
+from storyvae.types import EOS, PAD, Params
 
 _SENTENCES_AT_ONCE = 640
+_SAMPLE = 1  # `generate` writes sample 0, and a redrawn sentence must not get the same z.
 _write = jax.jit(write_stories, static_argnums=0)
 
 
@@ -32,18 +33,17 @@ class Rewriter:
     ) -> Iterator[Encoded]:
         """A gap is an empty line, a keyword of 0, or NaN in a latent."""
         spec = self._description.spec
-        count = room_for(max(len(story.lines) for story in stories), self._description)
-        size = min(len(stories), max(1, _SENTENCES_AT_ONCE // count))
-        for first in range(0, len(stories), size):
-            some = stories[first : first + size]
+        rooms = [room_for(len(story.lines), self._description) for story in stories]
+        for run, size in batches(rooms, _SENTENCES_AT_ONCE):
+            some, count = stories[run], rooms[run.start]
             outlines = [
-                Outline(story.title, (seed, first + i, 0), story.lines, story.plan)
-                for i, story in enumerate(some)
+                Outline(title, (seed, i, _SAMPLE), [*lines, *[[EOS]] * (count - len(lines))], plan)
+                for i, (title, lines, plan) in enumerate(some, run.start)
             ]
             prompts = pack(outlines, size, count, decoding.max_tokens)
             if spec.latent_size:
                 given = np.full((size, count, spec.latent_size), np.nan, np.float32)
-                for i, z in enumerate(latents[first : first + size] if latents else ()):
+                for i, z in enumerate(latents[run] if latents else ()):
                     given[i, : len(z)] = z
                 prompts = prompts._replace(latents=given)  # type: ignore[arg-type]
             written = _write(self._model, self._params, Chooser.of(decoding), prompts)

@@ -16,7 +16,7 @@ from storyvae.models.folder import Description
 from storyvae.models.forcing import Stories, arrange
 from storyvae.nn.gaussian import Gaussian
 from storyvae.nn.softmax import OutputLayer, log_probabilities
-from storyvae.probing.encoded import Encoded, room_for
+from storyvae.probing.encoded import Encoded, batches, room_for
 from storyvae.sampling.prompts import line_width
 from storyvae.spec import ConvSpec
 from storyvae.types import EOS, Params
@@ -36,12 +36,13 @@ class Latents:
 
     def kl(self, other: "Latents") -> Float[np.ndarray, "S Z"]:
         """KL(self || other) in nats, for each sentence and dimension."""
-        mean, std = self.in_units_of(other)
+        mean, std = in_units_of(self, other)
         return (mean**2 + std**2 - 1) / 2 - np.log(std)
 
-    def in_units_of(self, other: "Latents") -> tuple[np.ndarray, np.ndarray]:
-        """The mean and the deviation, where `other` is the standard normal."""
-        return (self.mean - other.mean) / other.std, self.std / other.std
+
+def in_units_of(one: Latents, other: Latents) -> tuple[np.ndarray, np.ndarray]:
+    """The mean and the deviation of `one`, where `other` is the standard normal."""
+    return (one.mean - other.mean) / other.std, one.std / other.std
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -83,7 +84,7 @@ class Scored(NamedTuple):
     @property
     def weighted(self) -> Float[np.ndarray, " S"]:
         """The importance-weighted estimate. Sentences are weighted apart: a z affects one."""
-        mean, std = self.posterior.in_units_of(self.prior)
+        mean, std = in_units_of(self.posterior, self.prior)
         log_ratio = (np.log(std) + (self.noise**2 - (mean + std * self.noise) ** 2) / 2).sum(2)
         return logsumexp(self.words + log_ratio, 0) - np.log(len(self.words)) + self.plan
 
@@ -114,7 +115,7 @@ def _force(
 
 
 class Scorer:
-    """Forces stories through a model, one at a time or in batches of one size."""
+    """Forces stories through a model, one at a time or in batches of similar length."""
 
     def __init__(self, description: Description, model: Model, params: Params) -> None:
         self._description, self._spec = description, description.spec
@@ -132,23 +133,23 @@ class Scorer:
 
         With `at_prior`, z comes from the prior, and only `words` means anything.
         """
-        most = room_for(max(len(story.lines) for story in stories), self._description)
-        size = min(len(stories), max(1, _SENTENCES_AT_ONCE // most))
+        ending = self._spec.open_ended
+        rooms = [room_for(len(story.lines) + ending, self._description) for story in stories]
         draws = draws if self._spec.latent_size else 1
-        for first in range(0, len(stories), size):
-            some = stories[first : first + size]
+        for run, size in batches(rooms, _SENTENCES_AT_ONCE):
+            some = stories[run]
             batch = self._batch(some, size)
             shape = batch.lines.shape[1], draws, self._spec.latent_size
-            rngs = (np.random.RandomState([seed, first + i]) for i in range(size))
+            rngs = (np.random.RandomState([seed, run.start + i]) for i in range(size))
             noise = np.stack([rng.normal(size=shape).swapaxes(0, 1) for rng in rngs], 1)
             posterior, prior = self._gaussians(batch)
             if at_prior:
-                mean, std = prior.in_units_of(posterior)
+                mean, std = in_units_of(prior, posterior)
                 noise = mean + std * noise
             runs = [_force(self._model, self._params, batch, x.astype(np.float32)) for x in noise]
             words, plans = np.array([run[0] for run in runs], float), np.array(runs[0][1], float)
             for i, story in enumerate(some):
-                tokens = np.array([*map(len, story.lines), *[1] * self._spec.open_ended])
+                tokens = np.array([*map(len, story.lines), *[1] * ending])
                 count, own = len(tokens), words[:, i][:, batch.lines[i] > 0]
                 yield Scored(
                     tokens,
