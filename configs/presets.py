@@ -1,4 +1,4 @@
-"""The systems of both papers at three scales. Each corpus's config file starts from these.
+"""Both papers' systems, and ours, at three scales. Each corpus's config file starts from these.
 
 A preset chooses the model's parts, and a scale its size and training. docs/training.md explains
 each field.
@@ -25,6 +25,7 @@ SWITCHES: dict[str, dict] = {
     "plan_and_write": _ONE_PASS | _NO_LATENT | {"planner": "direct"},
     "plan_cvae_direct": _HISTORY | _NO_ATTENTION | {"planner": "direct"},
     "plan_cvae": _HISTORY | _NO_ATTENTION | {"planner": "expand"},
+    "plan_cache_cvae": {"planner": "guided", "title_in_cache": True, "pointer": True},
 }
 PRESETS = (*SWITCHES, "hierarchical")
 SCALES = ("tiny", "small", "paper")
@@ -66,6 +67,13 @@ _CONVOLUTIONAL_TRAIN = {
     "learning_rate": (0.003, 0.002, 0.25),
     "clip_norm": (5.0, 5.0, 0.1),
     "dropout": (0.0, 0.1, 0.1),
+}
+_GUIDED = {"guide_size": (64, 384, 1000), "history_size": (40, 40, 40)}
+_GUIDED_TRAIN = {
+    "bag_weight": (0.1, 0.1, 0.1),
+    "free_bits": (4.0, 4.0, 4.0),
+    "dropout": (0.0, 0.1, 0.3),
+    "negatives": (0, 3000, 0),
 }
 
 
@@ -122,7 +130,11 @@ def preset_config(preset: str, scale: str) -> ConfigDict:
         config.decoding.update(temperature=0.8, top_k=10)
     else:
         parts = {"reads": "previous", "planner": "", "title_in_cache": False}
+        parts |= {"guide_size": 0, "pointer": False}
         config.model = at(scale, _RECURRENT) | parts | SWITCHES[preset]
         if scale == "paper" and config.model.reads == "history":  # As in Wang et al. (2020).
             config.model.prior_size = 600
+        if preset == "plan_cache_cvae":
+            config.model.update(at(scale, _GUIDED))
+            config.train.update(at(scale, _GUIDED_TRAIN))
     return config

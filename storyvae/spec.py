@@ -45,8 +45,10 @@ class ModelSpec:
     tie_embeddings: bool = False
     reads: str = "previous"  # The line before, the whole "history", or the "title", in one pass.
     history_size: int = 100  # The last tokens of the history that are read.
-    planner: str = ""  # "expand", "direct", or none.
+    planner: str = ""  # "expand", "direct", "guided", or none.
     open_ended: bool = False  # An empty sentence ends a story. The corpus decides.
+    guide_size: int = 0  # 0: no guide.
+    pointer: bool = False  # The guide may copy its cues.
 
     @property
     def one_pass(self) -> bool:
@@ -56,13 +58,19 @@ class ModelSpec:
         _check_fields(self, "model.", "vocab_size", 5)
         _check_fields(self, "model.", "embed_size hidden_size history_size", 1)
         _check_fields(self, "model.", "prior_size bag_size", 1)
-        _check_fields(self, "model.", "attention_size latent_size cache_size", 0)
+        _check_fields(self, "model.", "attention_size latent_size cache_size guide_size", 0)
         _check_choice(self, "model.", "reads", "previous", "history", "title")
-        _check_choice(self, "model.", "planner", "expand", "direct", "")
+        _check_choice(self, "model.", "planner", "expand", "direct", "guided", "")
         if self.cache_size and not (self.attention_size and self.reads == "previous"):
             raise UserError(
                 "a cache needs attention and model.reads=previous; set those, or "
                 "model.cache_size=0."
+            )
+        if self.guide_size and self.reads != "previous":
+            raise UserError("a guide needs model.reads=previous; set that, or model.guide_size=0.")
+        if not self.guide_size and (self.pointer or self.planner == "guided"):
+            raise UserError(
+                "model.pointer and model.planner=guided need a guide; set model.guide_size."
             )
         if self.latent_size and self.one_pass:
             raise UserError("model.reads=title has no latent; set model.latent_size=0.")

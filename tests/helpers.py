@@ -35,7 +35,9 @@ SPEC = ModelSpec(
 )
 TIED = dataclasses.replace(SPEC, embed_size=6, bag_size=6, tie_embeddings=True, title_in_cache=True)
 PRESETS = {
-    name: dataclasses.replace(SPEC, history_size=17, **switches)
+    name: dataclasses.replace(
+        SPEC, history_size=17, guide_size=11 * ("pointer" in switches), **switches
+    )
     for name, switches in SWITCHES.items()
 }
 CONV = ConvSpec(23, embed_size=8, encoder_widths=[5], decoder_widths=[6], heads=2, positions=36)

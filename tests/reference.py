@@ -48,6 +48,34 @@ def attention(p, s, states):  # Eq. 6.
     return np.exp(log_softmax(scores))
 
 
+class Guide:
+    """Ours. `kinds` is a list of words for each kind of cue."""
+
+    def __init__(self, p, table, kinds):
+        self.p, self.table = p, table
+        self.kinds = [[word for word in words if word > EOS] for words in kinds]
+        self.summary = np.concatenate(
+            [table[words].sum(0) / np.sqrt(max(len(words), 1)) for words in self.kinds]
+        )
+
+    def feed(self, said, z):
+        covered = [any(word in said for word in words) for words in self.kinds]
+        steer = linear(self.p["steer"], self.summary, z)
+        return self.table[said[-1]] + steer + linear(self.p["coverage"], covered)
+
+    def logits(self, s, x, said, output, bias):
+        p, size, count = self.p, self.table.shape[1], len(self.kinds)
+        s = s + linear(p["down"], np.maximum(linear(p["up"], s, x), 0))
+        if "query" not in p:
+            return output @ s + bias
+        query, of_kind, if_said = np.split(linear(p["query"], s), [size, size + count])
+        mass = np.exp(log_softmax(output @ s + bias))
+        for k, words in enumerate(self.kinds):
+            for w in words:
+                mass[w] += np.exp(query @ self.table[w] + of_kind[k] + if_said[k] * (w in said) - 5)
+        return np.log(mass / mass.sum())
+
+
 def score_plan(p, spec, title, plan):
     """The planner's nats, and its logits for each keyword."""
     table, own = p["embedding"], p["planner"]
@@ -55,12 +83,16 @@ def score_plan(p, spec, title, plan):
     if spec.planner == "direct":
         h, memory = np.split(linear(own["start"], bi_gru(own["encoder"], table[title])[1]), 2)
     nats, all_logits = 0.0, []
-    for word, target in zip([BOS, *plan[:-1]], plan, strict=True):
-        gates = np.concatenate([table[word], h]) @ own["lstm"]["gates"] + own["lstm"]["bias"]
+    guide = Guide(own["guide"], table, [title]) if spec.planner == "guided" else None
+    output, bias = p.get("plan_table", table), p["plan_bias"]
+    for t, target in enumerate(plan):
+        said = [BOS, *plan[:t]]
+        x = guide.feed(said, []) if guide else table[said[-1]]
+        gates = np.concatenate([x, h]) @ own["lstm"]["gates"] + own["lstm"]["bias"]
         i, f, o, g = np.split(gates, 4)
         memory = sigmoid(f) * memory + sigmoid(i) * np.tanh(g)
         h = sigmoid(o) * np.tanh(memory)
-        all_logits.append(p.get("plan_table", table) @ h + p["plan_bias"])
+        all_logits.append(guide.logits(h, x, said, output, bias) if guide else output @ h + bias)
         nats -= log_softmax(all_logits[-1])[target]
     return nats, all_logits
 
@@ -81,7 +113,13 @@ def score_story(p, spec, story, noise, plan=(), from_prior=False, seen=None):
             "title": [*story[0], *plan],
         }[spec.reads]
         previous, c = bi_gru(p["encoder"], table[source])
-        if spec.planner and spec.reads != "title":
+        guide = None
+        if spec.guide_size:
+            written = [word for line in story[1:i] for word in line[:-1]][-spec.history_size :]
+            title = ([w for w in story[0] if (w in written) == used] for used in (False, True))
+            guide = Guide(p["guide"], table, [plan[i - 1 : i], *title, written])
+            c = c + linear(p["hint"], guide.summary, np.eye(8)[min(i - 1, 7)])
+        elif spec.planner and spec.reads != "title":
             c = np.concatenate([c, bi_gru(p["encoder"], table[[plan[i - 1]]])[1]])
         z = np.zeros(0)
         if spec.latent_size:
@@ -106,8 +144,9 @@ def score_story(p, spec, story, noise, plan=(), from_prior=False, seen=None):
         if i == 1 or spec.reads != "title":
             s = linear(p["start"], z, c)  # Eq. 5.
         all_logits.append([])
-        for word, target in zip([BOS, *story[i][:-1]], story[i], strict=True):
-            read = np.zeros(0)
+        output, bias = p.get("output_table", table), p["output_bias"]
+        for t, target in enumerate(story[i]):
+            said, read = [BOS, *story[i][:t]], np.zeros(0)
             if spec.attention_size:
                 seen["attention", i].append(attention(p["attention"], s, previous))
                 read = seen["attention", i][-1] @ previous
@@ -118,8 +157,10 @@ def score_story(p, spec, story, noise, plan=(), from_prior=False, seen=None):
                 gate = sigmoid(s @ u + read @ v + from_cache @ w)  # Eq. 7.
                 seen["gate", i].append(gate)
                 read = (1 - gate) * from_cache + gate * read  # Eq. 8.
-            s = gru(p["decoder"], s, np.concatenate([table[word], read]))
-            all_logits[-1].append(p.get("output_table", table) @ s + p["output_bias"])
+            x = guide.feed(said, z) if guide else table[said[-1]]
+            s = gru(p["decoder"], s, np.concatenate([x, read]))
+            logits = guide.logits(s, x, said, output, bias) if guide else output @ s + bias
+            all_logits[-1].append(logits)
             reconstruction -= log_softmax(all_logits[-1][-1])[target]
     planning = score_plan(p, spec, story[0], plan)[0] if spec.planner else 0
     return np.array([reconstruction, kl, bag, planning]), all_logits

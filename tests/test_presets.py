@@ -116,7 +116,7 @@ def test_changing_keyword_i_changes_sentence_i(cli, refused, tmp_path):
 @pytest.mark.parametrize("scale", SCALES)
 def test_every_preset_is_a_different_model_at_every_scale(corpus, scale):
     models = {name: specs(read_config(f"{corpus}:{name},{scale}"), "cpu").model for name in PRESETS}
-    assert len({dataclasses.astuple(model) for model in models.values()}) == 12
+    assert len({dataclasses.astuple(model) for model in models.values()}) == 13
     for name, model in models.items():
         assert bool(model.latent_size) == ("cvae" in name)
         assert bool(model.planner) == ("plan" in name)

@@ -55,7 +55,7 @@ def follow(spec, story, noise, plan=(), from_prior=False):
     return sums, logits, seen
 
 
-@pytest.mark.parametrize("preset", ["cvae_cache", "plan_cvae", "plan_and_write"])
+@pytest.mark.parametrize("preset", ["cvae_cache", "plan_cvae", "plan_and_write", "plan_cache_cvae"])
 def test_scores_of_ragged_stories_are_the_references(preset):
     spec, stories = PRESETS[preset], random_stories(0, [5, 2, 4])
     plans = [list(range(7, 6 + len(story))) if spec.planner else [] for story in stories]

@@ -109,7 +109,7 @@ def test_hierarchical_sampler_logits_equal_teacher_forced_ones():
     params = sampler(CONV, PLAIN)[0]
     states = jax.jit(build(CONV, PLAIN).apply)(
         {"params": params}, batch([story], CONV), None
-    ).states
+    ).words.states
     forced = states[0, 0] @ params["first"]["output_table"].T + params["first"]["output_bias"]
     np.testing.assert_allclose(np.concatenate([*seen.values()]), forced[: len(seen)], atol=2e-4)
 

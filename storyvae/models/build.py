@@ -12,8 +12,8 @@ from storyvae.models.writer import Writer
 from storyvae.spec import AnySpec, ConvSpec, Execution
 from storyvae.types import Params
 
-# Both are called for teacher forcing, and have `output` and the sampler's four methods:
-# `begin_story`, `begin_sentence`, `step` and `end_sentence`.
+# Both are called for teacher forcing, and have `output` and the sampler's five methods:
+# `begin_story`, `begin_sentence`, `step`, `logits` and `end_sentence`.
 Model: TypeAlias = Writer | Hierarchical
 
 

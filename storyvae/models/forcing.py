@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from storyvae.nn.gaussian import Gaussian
+from storyvae.nn.pointer import Reading
 from storyvae.spec import AnySpec
 from storyvae.text.keywords import Rake
 from storyvae.types import BOS, EOS, PAD, UNK
@@ -39,11 +40,11 @@ class Dropout(NamedTuple):
 class Forced(NamedTuple):
     """What the output layers read, and the two Gaussians. A part that a model lacks is None."""
 
-    states: Float[Array, "B S W H"]
+    words: Reading  # Of [B, S, W] steps.
     posterior: Gaussian | None = None
     prior: Gaussian | None = None
     bag_states: Float[Array, "B S H"] | None = None
-    plan_states: Float[Array, "B K H"] | None = None
+    plan: Reading | None = None  # Of [B, K] steps.
 
 
 def arrange(

@@ -9,7 +9,9 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from storyvae.models.forcing import Dropout, Forced, Stories, decoder_inputs
 from storyvae.nn.convolution import SQRT_HALF, GatedConvolution, HashedDropout, Linear, scaled_init
+from storyvae.nn.linear import look_up
 from storyvae.nn.multiscale import SelfAttention, Slots, Title, TitleAttention, empty_cache
+from storyvae.nn.pointer import Reading
 from storyvae.nn.softmax import OutputLayer
 from storyvae.spec import MAX_LINE_TOKENS, ConvSpec, Execution
 from storyvae.types import PAD
@@ -113,8 +115,8 @@ class Network(nn.Module):
 
     def encode(self, title: Int[Array, "B T"], dropout: HashedDropout) -> Title:
         drop, dropout = dropout.fork(2)
-        places = _look_up(self.title_positions, jnp.arange(title.shape[1]))
-        return self.encoder(drop(_look_up(self.embedding, title) + places), title != PAD, dropout)
+        places = look_up(self.title_positions, jnp.arange(title.shape[1]))
+        return self.encoder(drop(look_up(self.embedding, title) + places), title != PAD, dropout)
 
     def decode(
         self,
@@ -125,8 +127,8 @@ class Network(nn.Module):
         memories: tuple[Kept, ...] | None = None,
     ) -> tuple[Float[Array, "B W E"], tuple[Kept, ...]]:
         drop_in, drop_out, *drops = dropout.fork(2 + len(self.block))
-        places = _look_up(self.story_positions, positions)
-        embedded = drop_in(_look_up(self.embedding, words) + places)
+        places = look_up(self.story_positions, positions)
+        embedded = drop_in(look_up(self.embedding, words) + places)
         x, after = self.entry(embedded), []
         for i, block in enumerate(self.block):
             x, kept = block(
@@ -184,7 +186,7 @@ class Hierarchical(nn.Module):
     ) -> Forced:
         words = decoder_inputs(stories.lines[:, 0], dropout)
         thinning = (dropout.units, dropout.stream(1)) if dropout else ()
-        return Forced(self.features(stories.title, words, *thinning)[:, None])
+        return Forced(Reading(self.features(stories.title, words, *thinning)[:, None]))
 
     def features(
         self,
@@ -241,6 +243,9 @@ class Hierarchical(nn.Module):
             )
         return State(state.position + moves, tuple(memories)), self._fuse(*features)
 
+    def logits(self, features: Float[Array, "B E"]) -> Float[Array, "B V"]:
+        return self.output.logits(features, self.execution.precision)
+
     def _networks(self) -> list[Network]:
         return [self.first, self.second] if self.spec.fusion else [self.first]
 
@@ -252,7 +257,3 @@ class Hierarchical(nn.Module):
     def _check_width(self, width: int) -> None:
         if width > self.spec.positions:
             raise ValueError(f"{width} words do not fit in {self.spec.positions} positions.")
-
-
-def _look_up(table: Float[Array, "_ E"], ids: Int[Array, "..."]) -> Float[Array, "... E"]:
-    return jnp.take(table, ids, axis=0, mode="clip")

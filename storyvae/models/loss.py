@@ -3,11 +3,11 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from storyvae.models.build import Model
-from storyvae.models.forcing import Dropout, Stories
-from storyvae.nn.softmax import OutputLayer, Shortlist, cross_entropy
+from storyvae.models.forcing import Dropout, Stories, flatten_rows
+from storyvae.nn.softmax import Shortlist, cross_entropy
 from storyvae.types import EOS, PAD, Params
 
 
@@ -37,22 +37,17 @@ def loss_sums(
 ) -> LossSums:
     """Scores stories under teacher forcing. A shortlist makes every softmax a sampled one."""
     bound, lines = model.bind({"params": params}), stories.lines
-    forced = bound(stories, noise, dropout)
-
-    def nats(
-        layer: OutputLayer, states: Float[Array, "... H"], targets: Int[Array, "..."]
-    ) -> Array:
-        states = states.reshape(-1, states.shape[-1])
-        targets = targets.reshape(len(states), -1)
-        return cross_entropy(layer, states, targets, model.execution, shortlist)
+    forced, scoring = bound(stories, noise, dropout), (model.execution, shortlist)
 
     kl = charged_kl = bag = plan = jnp.zeros(())
     if forced.posterior and forced.prior and forced.bag_states is not None:
         each, present = forced.posterior.kl(forced.prior).sum(-1), lines[..., 0] != PAD
         kl = jnp.sum(each, where=present)
         charged_kl = jnp.sum(jnp.maximum(each, free_bits), where=present) if free_bits else kl
-        bag = nats(bound.bag, forced.bag_states, jnp.where(lines == EOS, PAD, lines))
-    if forced.plan_states is not None:
-        plan = nats(bound.plan_output, forced.plan_states, stories.plan)
+        bags = flatten_rows(jnp.where(lines == EOS, PAD, lines))
+        bag = cross_entropy(bound.bag, flatten_rows(forced.bag_states), bags, *scoring)
+    if forced.plan:
+        plan = forced.plan.nats(bound.plan_output, stories.plan, *scoring)
+    words = forced.words.nats(bound.output, lines, *scoring)
     counts = (lines == EOS).sum(dtype=jnp.float32), (lines != PAD).sum(dtype=jnp.float32)
-    return LossSums(nats(bound.output, forced.states, lines), kl, bag, plan, charged_kl, *counts)
+    return LossSums(words, kl, bag, plan, charged_kl, *counts)

@@ -7,20 +7,24 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from storyvae.models.decoder import Context, DecoderCell, Glance
 from storyvae.models.forcing import Dropout, Forced, Stories, decoder_inputs, flatten_rows
-from storyvae.models.past import Past
-from storyvae.models.planner import Planner
+from storyvae.models.guide import Cues, Guide, Lead, none_said
+from storyvae.models.past import CUE_KINDS, Past
+from storyvae.models.planner import Planner, Planning
 from storyvae.nn.attention import Attention, Gate
 from storyvae.nn.gaussian import GaussianHead
 from storyvae.nn.gru import BiGru, Gru
-from storyvae.nn.linear import Dense, Product, uniform_init
+from storyvae.nn.linear import Dense, Product, look_up, uniform_init
+from storyvae.nn.pointer import Reading
 from storyvae.nn.recurrence import scan_rows
 from storyvae.nn.softmax import OutputLayer
 from storyvae.spec import Execution, ModelSpec
 from storyvae.types import PAD
+
+_POSITIONS = 8  # A guide tells this many sentences apart. Later ones count as the last.
 
 
 class Progress(NamedTuple):
@@ -29,6 +33,20 @@ class Progress(NamedTuple):
     past: Past
     plan: Int[Array, "B K"]
     state: Float[Array, "B H"]  # Where the last sentence left the decoder.
+
+
+class Setting(NamedTuple):
+    """What stays fixed while the sampler writes a sentence."""
+
+    context: Context
+    lead: Lead | None
+
+
+class Place(NamedTuple):
+    """What the sampler carries from word to word."""
+
+    state: Float[Array, "B H"]
+    said: Bool[Array, "B 1 M"]  # Of the guide's cues.
 
 
 class Writer(nn.Module):
@@ -57,6 +75,9 @@ class Writer(nn.Module):
             self.prior = GaussianHead(spec.latent_size, spec.prior_size, precision)
             self.bag_hidden = Dense(spec.bag_size, precision)
             self.bag = self._output_layer("bag", spec.bag_size)
+        if spec.guide_size:
+            self.guide = Guide(spec, CUE_KINDS, precision)
+            self.hint = Dense(2 * hidden, precision, nn.zeros)
         if spec.planner:
             self.planner = Planner(spec, execution)
             self.plan_output = self._output_layer("plan", hidden)
@@ -68,7 +89,7 @@ class Writer(nn.Module):
         return OutputLayer(table, self.param(f"{name}_bias", nn.zeros, (words,)))
 
     def embed(self, words: Int[Array, "..."]) -> Float[Array, "... E"]:
-        return jnp.take(self.embedding, words, axis=0, mode="clip").astype(jnp.float32)
+        return look_up(self.embedding, words)
 
     def encode(
         self, lines: Int[Array, "... T"]
@@ -78,8 +99,18 @@ class Writer(nn.Module):
         states, summaries = self.encoder(self.embed(rows), _lengths(rows))
         return states.reshape(*lines.shape, -1), summaries.reshape(*lines.shape[:-1], -1)
 
-    def _with_keyword(self, c: Float[Array, "... C"], keyword: Int[Array, "..."]) -> Array:
-        return jnp.concatenate([c, self.encode(keyword[..., None])[1]], -1)
+    def _condition(
+        self, c: Float[Array, "... C"], past: Past, keyword: Int[Array, "... 1"], index: Array
+    ) -> tuple[Float[Array, "... _"], Cues | None]:
+        """c with what else the sentence is given, and the guide's cues."""
+        if self.spec.guide_size:
+            cues = past.cues(keyword, self.embedding)
+            position = jax.nn.one_hot(jnp.minimum(index, _POSITIONS - 1), _POSITIONS)
+            position = jnp.broadcast_to(position, (*c.shape[:-1], _POSITIONS))
+            return c + self.hint(cues.summary(), position), cues
+        if self.spec.planner and not self.spec.one_pass:
+            return jnp.concatenate([c, self.encode(keyword)[1]], -1), None
+        return c, None
 
     def _context(self, past: Past, states: Float[Array, "N W C"], cached: bool = True) -> Context:
         if not self.spec.attention_size:
@@ -115,20 +146,25 @@ class Writer(nn.Module):
         else:
             states, c = self.encode(pasts.source)
             x = self.encode(stories.lines)[1] if spec.latent_size else c
-        if spec.planner and not spec.one_pass:
-            c = self._with_keyword(c, stories.plan)
+        keywords = stories.plan if spec.planner else jnp.zeros(c.shape[:2], jnp.int32)
+        c, cues = self._condition(c, pasts, keywords[..., None], jnp.arange(c.shape[1]))
 
-        z, posterior, prior, bag_states, plan_states = noise, None, None, None, None
+        z, posterior, prior, bag_states, plan = noise, None, None, None, None
         if spec.latent_size:
             prior, posterior = self.prior(c), self.recognition(x, c)
             z = posterior.sample(noise)
             bag_states = jnp.tanh(self.bag_hidden(z, c))
         if spec.planner:
-            keywords = self.embed(decoder_inputs(stories.plan))
-            first = self.begin_plan(stories.title)
-            plan_states = self.planner(first, keywords, _lengths(stories.plan))
-        decoded = self._decode(stories.lines, pasts, states, self.start(z, c), dropout)
-        return Forced(decoded, posterior, prior, bag_states, plan_states)
+            plan = self.planner(self.embedding, stories.title, decoder_inputs(stories.plan))
+
+        inputs = _thinned(self.embed(decoder_inputs(stories.lines, dropout)), dropout, 1)
+        if cues:
+            lead, said = self.guide.lead(cues, z), cues.said(decoder_inputs(stories.lines))
+            inputs = self.guide.feed(inputs, lead, said)
+        decoded = self._decode(inputs, _lengths(stories.lines), pasts, states, self.start(z, c))
+        decoded = _thinned(decoded, dropout, 2)
+        words = self.guide.read(decoded, inputs, lead, said) if cues else Reading(decoded)
+        return Forced(words, posterior, prior, bag_states, plan)
 
     def _pasts(self, stories: Stories) -> Past:
         """The past that each sentence sees, with the sentence as second axis."""
@@ -143,40 +179,36 @@ class Writer(nn.Module):
 
     def _decode(
         self,
-        lines: Int[Array, "B S W"],
+        inputs: Float[Array, "B S W E"],
+        lengths: Int[Array, "B S"],
         pasts: Past,
         sources: Float[Array, "B _ T C"],
         starts: Float[Array, "B S H"],
-        dropout: Dropout | None,
     ) -> Float[Array, "B S W H"]:
-        inputs, count = decoder_inputs(lines, dropout), lines.shape[1]
-
-        def thin(x: Float[Array, "B S W _"], stream: int) -> Array:  # One mask a sentence.
-            if not (dropout and dropout.units):
-                return x
-            shape = *x.shape[:2], 1, x.shape[3]
-            return jnp.where(dropout.mask(stream, dropout.units, shape), 0, x / (1 - dropout.units))
-
         def part(first: int, end: int, cached: bool) -> Float[Array, "B _ W H"]:
-            past, source, start, words, lengths = jax.tree.map(
-                lambda x: flatten_rows(x[:, first:end]),
-                (pasts, sources, starts, vectors, _lengths(lines)),
+            past, source, start, words, steps = jax.tree.map(
+                lambda x: flatten_rows(x[:, first:end]), (pasts, sources, starts, inputs, lengths)
             )
             context = self._context(past, source, cached)
-            states = scan_rows(self._cell(context), start, words, context, lengths, self.execution)
-            return states.reshape(len(lines), end - first, *states.shape[1:])
+            states = scan_rows(self._cell(context), start, words, context, steps, self.execution)
+            return states.reshape(len(inputs), end - first, *states.shape[1:])
 
-        vectors = thin(self.embed(inputs), 1)
         # The first sentences' cache is always empty. Where arithmetic is the cost, they skip it.
-        empty = 1 if self.spec.title_in_cache else 2
+        empty, count = 1 if self.spec.title_in_cache else 2, inputs.shape[1]
         if self.spec.cache_size and self.execution.block_rows and empty < count < 8:
-            return thin(jnp.concatenate([part(0, empty, False), part(empty, count, True)], 1), 2)
-        return thin(part(0, count, True), 2)
+            return jnp.concatenate([part(0, empty, False), part(empty, count, True)], 1)
+        return part(0, count, True)
 
     # Sampling.
 
-    def begin_plan(self, title: Int[Array, "B T"]) -> Float[Array, "B C"]:
-        return self.planner.begin(self.embed(title), _lengths(title))
+    def begin_plan(self, title: Int[Array, "B T"]) -> Planning:
+        return self.planner.begin(self.embedding, title)
+
+    def plan_step(
+        self, planning: Planning, keyword: Int[Array, " B"]
+    ) -> tuple[Planning, Float[Array, "B V"]]:
+        planning, reading = self.planner.step(self.embedding, planning, keyword)
+        return planning, reading.logits(self.plan_output, self.execution.precision)
 
     def begin_story(
         self, title: Int[Array, "B T"], plan: Int[Array, "B K"], tokens: int
@@ -190,23 +222,26 @@ class Writer(nn.Module):
         index: Int[Array, ""],
         noise: Float[Array, "B Z"],
         given: Float[Array, "B Z"] | None = None,
-    ) -> tuple[Float[Array, "B H"], Context]:
+    ) -> tuple[Place, Setting]:
         """The decoder's first state (eq. 5) and its context. Where z is not given, or is NaN, it
         comes from the prior."""
         states, c = self.encode(progress.past.source)
-        if self.spec.planner and not self.spec.one_pass:
-            c = self._with_keyword(c, progress.plan[:, index])
+        c, cues = self._condition(c, progress.past, progress.plan[:, index, None], index)
         z = self.prior(c).sample(noise) if self.spec.latent_size else noise
-        state = self.start(z if given is None else jnp.where(jnp.isnan(given), z, given), c)
+        z = z if given is None else jnp.where(jnp.isnan(given), z, given)
+        state, lead = self.start(z, c), self.guide.lead(cues, z) if cues else None
         if self.spec.one_pass:
             state = jnp.where(index > 0, progress.state, state)
-        return state, self._context(progress.past, states)
+        context = self._context(progress.past, states)
+        return Place(state, none_said(len(state), lead)), Setting(context, lead)
 
-    def step(
-        self, state: Float[Array, "B H"], word: Int[Array, " B"], context: Context
-    ) -> tuple[Float[Array, "B H"], Float[Array, "B H"]]:
-        """The next state, and what the output layer reads. PAD leaves a row as it is."""
-        advance = functools.partial(self._cell(context), state, self.embed(word))
+    def step(self, place: Place, word: Int[Array, " B"], setting: Setting) -> tuple[Place, Reading]:
+        """PAD leaves a row as it is."""
+        (state, said), (context, lead), inputs = place, setting, self.embed(word[:, None])
+        if lead:
+            said |= lead.cues.said(word[:, None])
+            inputs = self.guide.feed(inputs, lead, said)
+        advance = functools.partial(self._cell(context), state, inputs[:, 0])
         if context.cache and self.execution.block_rows:  # As in `_decode`, skip an empty cache.
             without = context._replace(cache=None)
             after = lax.cond(
@@ -214,16 +249,28 @@ class Writer(nn.Module):
             )
         else:
             after = advance(context)
-        return jnp.where(word[:, None] == PAD, state, after), after
+        place, states = Place(jnp.where(word[:, None] == PAD, state, after), said), after[:, None]
+        return place, self.guide.read(states, inputs, lead, said) if lead else Reading(states)
 
-    def glance(self, state: Float[Array, "B H"], context: Context) -> Glance:
-        return self._cell(context).glance(state, context)
+    def logits(self, reading: Reading) -> Float[Array, "B V"]:
+        return reading.logits(self.output, self.execution.precision)
+
+    def glance(self, place: Place, setting: Setting) -> Glance:
+        return self._cell(setting.context).glance(place.state, setting.context)
 
     def end_sentence(
-        self, progress: Progress, index: Int[Array, ""], line: Int[Array, "B T"], state: Array
+        self, progress: Progress, index: Int[Array, ""], line: Int[Array, "B T"], place: Place
     ) -> Progress:
-        return Progress(progress.past.after(line, index, self.spec), progress.plan, state)
+        return Progress(progress.past.after(line, index, self.spec), progress.plan, place.state)
 
 
 def _lengths(lines: Int[Array, "... T"]) -> Int[Array, "..."]:
     return (lines != PAD).sum(-1)
+
+
+def _thinned(x: Float[Array, "B S W _"], dropout: Dropout | None, stream: int) -> Array:
+    """Dropout, with one mask a sentence."""
+    if not (dropout and dropout.units):
+        return x
+    mask = dropout.mask(stream, dropout.units, (*x.shape[:2], 1, x.shape[3]))
+    return jnp.where(mask, 0, x / (1 - dropout.units))

@@ -1,12 +1,13 @@
 """Matrix products at a chosen precision, and the linear layers built on them."""
 
 import functools
+from collections.abc import Callable
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from flax import struct
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 INIT_RANGE = 0.08
 
@@ -14,6 +15,10 @@ INIT_RANGE = 0.08
 def uniform_init(key: PRNGKeyArray, shape: tuple[int, ...]) -> Float[Array, "..."]:
     """Both papers' initialiser."""
     return jax.random.uniform(key, shape, jnp.float32, -INIT_RANGE, INIT_RANGE)
+
+
+def look_up(table: Float[Array, "V E"], ids: Int[Array, "..."]) -> Float[Array, "... E"]:
+    return jnp.take(table, ids, axis=0, mode="clip").astype(jnp.float32)
 
 
 def contract(
@@ -65,9 +70,10 @@ class Dense(nn.Module):
 
     size: int
     precision: str
+    kernel_init: Callable[..., Array] = uniform_init
 
     @nn.compact
     def __call__(self, *inputs: Float[Array, "... _"]) -> Float[Array, "... O"]:
         x = jnp.concatenate(inputs, -1)
-        kernel = self.param("kernel", uniform_init, (x.shape[-1], self.size))
+        kernel = self.param("kernel", self.kernel_init, (x.shape[-1], self.size))
         return Product(kernel, self.precision)(x) + self.param("bias", nn.zeros, (self.size,))

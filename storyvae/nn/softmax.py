@@ -5,7 +5,7 @@ gradient in the same pass, so the logits of a batch never exist at once.
 """
 
 import functools
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +16,10 @@ from storyvae.nn.linear import contract, matmul
 from storyvae.spec import Execution
 from storyvae.types import PAD, PyTree
 
-_MASKED = -1e30
+NEVER = -1e30  # Stands for the log of 0.
 _SCORED_ROWS = 128
+
+Rows: TypeAlias = tuple[Float[Array, "N H"], Float[Array, " N"] | None]  # States and copies.
 
 
 class OutputLayer(NamedTuple):
@@ -46,7 +48,7 @@ def draw_shortlist(key: PRNGKeyArray, in_batch: Bool[Array, " V"], negatives: in
     chance = jnp.where(in_batch, 1, jnp.minimum(1, negatives * zipf / zipf.sum()))
     listed = jax.random.uniform(key, chance.shape) < chance
     words, places = _true_first(listed)
-    return Shortlist(words, places, jnp.where(listed, -jnp.log(chance), _MASKED), listed.sum())
+    return Shortlist(words, places, jnp.where(listed, -jnp.log(chance), NEVER), listed.sum())
 
 
 def cross_entropy(
@@ -55,8 +57,12 @@ def cross_entropy(
     targets: Int[Array, "N K"],
     execution: Execution,
     shortlist: Shortlist | None = None,
+    copies: Float[Array, " N"] | None = None,
 ) -> Float[Array, ""]:
-    """Minus the summed log-probability that each row gives its targets. PAD is no target."""
+    """Minus the summed log-probability that each row gives its targets. PAD is no target.
+
+    `copies` is the log of what a pointer adds to the probability of each row's one target.
+    """
     words = jnp.asarray(len(layer.bias))
     if shortlist is not None:
         layer = layer._replace(bias=layer.bias + shortlist.log_weights)
@@ -66,8 +72,10 @@ def cross_entropy(
         targets = jnp.where(targets == PAD, -1, targets)
     if not execution.softmax_rows:
         scores = jax.nn.log_softmax(layer.logits(states, execution.precision))
-        return -jnp.sum(jnp.take_along_axis(scores, targets, 1), where=targets >= 0)
-    return _tiled(execution, layer, states, targets, words)
+        scores = jnp.take_along_axis(scores, targets, 1)
+        scores = scores if copies is None else jnp.logaddexp(scores, copies[:, None])
+        return -jnp.sum(scores, where=targets >= 0)
+    return _tiled(execution, layer, (states, copies), targets, words)
 
 
 def log_probabilities(
@@ -110,11 +118,12 @@ def _score_chunk(
     execution: Execution,
     layer: OutputLayer,  # Already rounded.
     words: Int[Array, ""],
-    states: Float[Array, "R H"],
+    rows: Rows,
     targets: Int[Array, "R K"],
     d_layer: OutputLayer,
-) -> tuple[Float[Array, ""], Float[Array, "R H"], OutputLayer]:
-    """The loss of some rows, the gradient of their states, and `d_layer` with their share added."""
+) -> tuple[Float[Array, ""], Rows, OutputLayer]:
+    """The loss of some rows, their gradient, and `d_layer` with their share added."""
+    states, copies = rows
     product = functools.partial(contract, precision=execution.precision)
     vocab_size = len(layer.bias)
     most_tiles = -(-vocab_size // execution.softmax_words)
@@ -129,7 +138,7 @@ def _score_chunk(
         tile = tile_of(layer, i)
         # The last tile is shifted back to fit, and must not count its first words again.
         fresh = jnp.minimum(i * width, vocab_size - width) + jnp.arange(width) >= i * width
-        logits = product("rh,vh->rv", states, tile.table) + jnp.where(fresh, tile.bias, _MASKED)
+        logits = product("rh,vh->rv", states, tile.table) + jnp.where(fresh, tile.bias, NEVER)
         peak = logits.max(1)
         exp = jnp.exp(logits - peak[:, None])
         exps = lax.dynamic_update_index_in_dim(exps, exp.astype(exps.dtype), i, 0)
@@ -137,16 +146,20 @@ def _score_chunk(
 
     shape = most_tiles, len(states)
     exps = lax.empty((*shape, width), jnp.dtype(execution.precision))
-    start = exps, jnp.full(shape, _MASKED), jnp.zeros(shape)
+    start = exps, jnp.full(shape, NEVER), jnp.zeros(shape)
     exps, peaks, sums = lax.fori_loop(0, tiles, exponentiate, start)
     log_normalisers = jax.nn.logsumexp(peaks, 0, b=sums)
 
     real = (targets >= 0).astype(jnp.float32)
     counts = real.sum(1)
     pull = jnp.einsum("rk,rkh->rh", real, layer.table[targets])
-    loss = jnp.sum(
-        counts * log_normalisers - (pull * states).sum(1) - (real * layer.bias[targets]).sum(1)
-    )
+    nats = counts * log_normalisers - (pull * states).sum(1) - (real * layer.bias[targets]).sum(1)
+    d_copies = None
+    if copies is not None:  # The softmax's gradient shrinks to its share of the probability.
+        copied = counts * jax.nn.sigmoid(nats + copies)
+        nats, d_copies = -counts * jnp.logaddexp(-nats, copies), -copied
+        counts -= copied
+        real, pull = counts[:, None], counts[:, None] * pull
 
     def differentiate(i: Array, carry: tuple[Array, OutputLayer]) -> tuple[Array, OutputLayer]:
         d_states, d_layer = carry
@@ -161,41 +174,44 @@ def _score_chunk(
 
     d_states, d_layer = lax.fori_loop(0, tiles, differentiate, (-pull, d_layer))
     d_table = d_layer.table.at[targets].add(-real[..., None] * states[:, None])
-    return loss, d_states, OutputLayer(d_table, d_layer.bias.at[targets].add(-real))
+    d_layer = OutputLayer(d_table, d_layer.bias.at[targets].add(-real))
+    return nats.sum(), (d_states, d_copies), d_layer
 
 
 def _tiled_forward(
-    execution: Execution, layer: OutputLayer, states: Array, targets: Array, words: Array
-) -> tuple[Array, tuple[OutputLayer, Array]]:
+    execution: Execution, layer: OutputLayer, rows: Rows, targets: Array, words: Array
+) -> tuple[Array, tuple[OutputLayer, Rows]]:
     used = (targets >= 0).any(1)
     order, _ = _true_first(used)
     rounded = layer._replace(table=layer.table.astype(execution.precision))
 
     def run_chunk(size: int, first: Array, i: Array, carry: PyTree) -> PyTree:
-        loss, d_layer, d_states = carry
-        rows = order.at[first + i * size + jnp.arange(size)].get(mode="fill", fill_value=len(order))
-        chunk = states.at[rows].get(mode="clip"), targets.at[rows].get(mode="fill", fill_value=-1)
-        share, d_chunk, d_layer = _score_chunk(execution, rounded, words, *chunk, d_layer)
-        return loss + share, d_layer, d_states.at[rows].set(d_chunk, mode="drop")
+        loss, d_layer, d_rows = carry
+        at = order.at[first + i * size + jnp.arange(size)].get(mode="fill", fill_value=len(order))
+        chunk = jax.tree.map(lambda x: x.at[at].get(mode="clip"), rows)
+        own = targets.at[at].get(mode="fill", fill_value=-1)
+        share, d_chunk, d_layer = _score_chunk(execution, rounded, words, chunk, own, d_layer)
+        d_rows = jax.tree.map(lambda x, d: x.at[at].set(d, mode="drop"), d_rows, d_chunk)
+        return loss + share, d_layer, d_rows
 
-    carry = jnp.zeros(()), jax.tree.map(jnp.zeros_like, layer), jnp.zeros_like(states)
-    size, done = min(execution.softmax_rows, len(states)), jnp.asarray(0)
-    if size < len(states):  # Whole chunks first, then smaller ones, so that little is padding.
+    carry = jnp.zeros(()), *jax.tree.map(jnp.zeros_like, (layer, rows))
+    size, done = min(execution.softmax_rows, len(targets)), jnp.asarray(0)
+    if size < len(targets):  # Whole chunks first, then smaller ones, so that little is padding.
         chunks = used.sum() // size
         carry = lax.fori_loop(0, chunks, functools.partial(run_chunk, size, done), carry)
         size, done = max(size // 4, 1), chunks * size
     chunks = -((done - used.sum()) // size)
-    loss, d_layer, d_states = lax.fori_loop(
+    loss, d_layer, d_rows = lax.fori_loop(
         0, chunks, functools.partial(run_chunk, size, done), carry
     )
-    return loss, (d_layer, d_states)
+    return loss, (d_layer, d_rows)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _tiled(
-    execution: Execution, layer: OutputLayer, states: Array, targets: Array, words: Array
+    execution: Execution, layer: OutputLayer, rows: Rows, targets: Array, words: Array
 ) -> Array:
-    return _tiled_forward(execution, layer, states, targets, words)[0]
+    return _tiled_forward(execution, layer, rows, targets, words)[0]
 
 
 _tiled.defvjp(

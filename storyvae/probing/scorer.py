@@ -15,7 +15,6 @@ from storyvae.models.build import Model
 from storyvae.models.folder import Description
 from storyvae.models.forcing import Stories, arrange
 from storyvae.nn.gaussian import Gaussian
-from storyvae.nn.softmax import OutputLayer, log_probabilities
 from storyvae.probing.encoded import Encoded, batches, room_for
 from storyvae.sampling.prompts import line_width
 from storyvae.spec import ConvSpec
@@ -102,16 +101,11 @@ def _force(
     model: Model, params: Params, stories: Stories, noise: Float[Array, "B S Z"]
 ) -> tuple[Float[Array, "B S W"], Float[Array, "B K"]]:
     """The log-probability of each token and each keyword."""
-
-    def of(layer: OutputLayer, states: Array, targets: Array) -> Array:
-        rows = states.reshape(targets.size, -1), targets.ravel()
-        return log_probabilities(layer, *rows, model.execution.precision).reshape(targets.shape)
-
-    bound = model.bind({"params": params})
+    bound, precision = model.bind({"params": params}), model.execution.precision
     forced, plan = bound(stories, noise), jnp.zeros((len(stories.lines), 0))
-    if forced.plan_states is not None:
-        plan = of(bound.plan_output, forced.plan_states, stories.plan)
-    return of(bound.output, forced.states, stories.lines), plan
+    if forced.plan:
+        plan = forced.plan.log_probabilities(bound.plan_output, stories.plan, precision)
+    return forced.words.log_probabilities(bound.output, stories.lines, precision), plan
 
 
 class Scorer:

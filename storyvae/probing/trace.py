@@ -14,7 +14,7 @@ from storyvae.models.decoder import Glance
 from storyvae.models.folder import Description
 from storyvae.models.forcing import decoder_inputs
 from storyvae.models.past import Past
-from storyvae.models.writer import Progress, Writer
+from storyvae.models.writer import Place, Progress, Writer
 from storyvae.sampling.sampler import Prompts, latent_noise, sentence_keys
 from storyvae.types import PAD, Params
 
@@ -47,7 +47,7 @@ def _replay(
     """The past of each sentence, [S, B, ...], and the glance of each word, [S, T, B, ...]."""
 
     def sentence(progress: Progress, index: Int[Array, ""]) -> tuple[Progress, tuple[Past, Glance]]:
-        def word(state: Array, before: Int[Array, " B"]) -> tuple[Array, Glance]:
+        def word(state: Place, before: Int[Array, " B"]) -> tuple[Place, Glance]:
             bound = model.bind({"params": params})
             return bound.step(state, before, context)[0], bound.glance(state, context)
 

@@ -62,12 +62,10 @@ def write_plans(model: Model, params: Params, choose: Chooser, prompts: Prompts)
     count = prompts.plan.shape[1]
     last_given = jnp.where(prompts.plan != PAD, jnp.arange(count), 0).max(1)
 
-    def next_keyword(index: Int[Array, ""], carry: tuple[Array, Array]) -> tuple[Array, Array]:
+    def next_keyword(index: Int[Array, ""], carry: tuple[PyTree, Array]) -> tuple[PyTree, Array]:
         state, plan = carry
-        bound = model.bind({"params": params})
         before = jnp.where(index > 0, plan[:, index - 1], BOS)
-        state, features = bound.planner.step(state, bound.embed(before))
-        logits = bound.plan_output.logits(features, model.execution.precision)
+        state, logits = model.bind({"params": params}).plan_step(state, before)
         keys = sentence_keys(prompts.addresses, index)
         keys = jax.vmap(jax.random.fold_in, (0, None))(keys, _KEYWORD)
         may_end = choose.ends_by_itself & (index > last_given)
@@ -88,7 +86,7 @@ def write_stories(model: Model, params: Params, choose: Chooser, prompts: Prompt
     def step(state: PyTree, word: Array, context: PyTree) -> tuple[PyTree, Float[Array, "B V"]]:
         bound = model.bind({"params": params})
         state, features = bound.step(state, word, context)
-        return state, bound.output.logits(features, model.execution.precision)
+        return state, bound.logits(features)
 
     def write_next(story: _Story, index: Int[Array, ""]) -> tuple[_Story, Int[Array, "B T"]]:
         bound, keys = model.bind({"params": params}), sentence_keys(prompts.addresses, index)
