@@ -3,7 +3,7 @@
 Trains a model. Run the same command again to resume. SIGTERM and Ctrl-C save and stop.
 
 presets: cvae_cache, cvae, as2s_cache, as2s, cont_as2s, clm, hierarchical,
-         plan_cvae, plan_cvae_direct, plan_and_write, cont_cvae, s2s
+         plan_cvae, plan_cvae_direct, plan_and_write, cont_cvae, s2s, plan_cache_cvae
 scales:  tiny (seconds), small (a laptop), paper (an accelerator)
 files:   rocstories (the default), writingprompts; as in --config=writingprompts:clm,small
 
