@@ -31,7 +31,7 @@ lint: $(READY)
 notebooks: $(READY)
 	$(BIN)/python -m pip install --quiet --editable '.[notebooks]'
 	@copy=$$(mktemp -d) && trap 'rm -rf "$$copy"' EXIT && cp notebooks/*.ipynb "$$copy" && \
-	PATH="$(abspath $(BIN)):$$PATH" TMPDIR="$$copy" jupyter execute "$$copy"/*.ipynb
+	PATH="$(abspath $(BIN)):$$PATH" TMPDIR="$$copy" python .ci/execute_notebooks.py "$$copy"
 
 # Installs PyTorch, and downloads two small models.
 stand-ins: $(READY)
