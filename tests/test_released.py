@@ -1,5 +1,6 @@
 """What users stored with a release still opens. Never regenerate tests/released; add to it."""
 
+import csv
 import json
 import shutil
 
@@ -36,6 +37,19 @@ def test_stored_stories_are_scored(cli):
     )
     assert scores["stories"] == 5
     assert scores["bleu_1"] > 0
+
+
+def test_stored_scores_enter_a_comparison(cli):
+    systems = f"--systems=kept={RELEASED / 'scores.json'},anew={RELEASED / 'stories.jsonl'}"
+    flags = f"--references={TITLES}", f"--data={RELEASED / 'data'}", "--format=csv"
+    kept, anew, *_ = csv.DictReader(cli("compare", systems, *flags).splitlines())
+    assert [kept[key] for key in ("bleu_1", "distinct_2")] == ["25", anew["distinct_2"]]
+
+
+def test_stored_sheets_are_read_back(cli):
+    """A rule filled them in: 3 for each reference, and 1 for each stored story."""
+    systems = json.loads(cli("ratings", f"--sheets={RELEASED / 'sheets'}", "--json"))["systems"]
+    assert {name: x["overall"]["mean"] for name, x in systems.items()} == {"stored": 1, "demo": 3}
 
 
 def test_a_stored_run_resumes_on_stored_data(cli, tmp_path):
