@@ -65,7 +65,7 @@ def read_story_file(path: str, encoding: str = "utf-8") -> Iterator[tuple[str, S
         try:
             record = {plain(key): value for key, value in json.loads(line).items()}
             version, story = int(record.get("version", 1)), _story_of(record)
-        except (ValueError, KeyError, TypeError, AttributeError):
+        except (ValueError, KeyError, TypeError, AttributeError, OverflowError):
             raise UserError(
                 f'{where} is not a story; a line must be JSON like {{"id": "1", "story": "..."}}.'
             ) from None
