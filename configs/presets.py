@@ -7,6 +7,7 @@ each field.
 from ml_collections import ConfigDict, config_dict
 
 from storyvae.errors import UserError
+from storyvae.spec import DECODINGS
 
 _NO_LATENT, _NO_CACHE = {"latent_size": 0}, {"cache_size": 0}
 _NO_ATTENTION = {"attention_size": 0}
@@ -119,6 +120,10 @@ def preset_config(preset: str, scale: str) -> ConfigDict:
         "block_ngrams": 0,
         "min_tokens": 1,
         "max_tokens": 31,
+        "rarity": 0.0,
+        "plan_rarity": 0.0,
+        "stop_penalty": 0.0,
+        "name_temperature": 0.0,
     }
     # Speed alone. A field left unset takes the platform's default.
     speed = "block_rows", "unroll", "softmax_rows", "softmax_words", "steps_per_dispatch"
@@ -137,4 +142,5 @@ def preset_config(preset: str, scale: str) -> ConfigDict:
         if preset == "plan_cache_cvae":
             config.model.update(at(scale, _GUIDED))
             config.train.update(at(scale, _GUIDED_TRAIN))
+            config.decoding = {x: getattr(DECODINGS["balanced"], x) for x in config.decoding}
     return config

@@ -28,6 +28,7 @@ __all__ = ["Latents", "Score", "SentenceTrace", "Story", "StoryModel", "Trace", 
 
 
 class _Decoding(TypedDict, total=False):
+    decoding: str
     temperature: float
     top_k: int
     top_p: float
@@ -37,6 +38,10 @@ class _Decoding(TypedDict, total=False):
     block_ngrams: int
     min_tokens: int
     max_tokens: int
+    rarity: float
+    plan_rarity: float
+    stop_penalty: float
+    name_temperature: float
 
 
 class _Options(_Decoding, total=False):
@@ -49,6 +54,7 @@ class StoryModel:
     """A trained model. `storyvae.load` makes one.
 
     Where a method takes a story, plain text stands for one with no title. Sentences count from 0.
+    Given latents decode to their likeliest words, unless `temperature` or `decoding` is named.
     """
 
     def __init__(self, narrator: Narrator) -> None:
@@ -62,9 +68,8 @@ class StoryModel:
     def generate(self, title: str, *, seed: int = 0, **options: Unpack[_Options]) -> Story:
         """Writes one story, and warns if the model does not know some of the title's words.
 
-        The options are those of `storyvae generate`: `opening`, `keywords`, `sentences`,
-        `temperature`, `top_k`, `top_p`, `beam_size`, `latent_temperature`, `plan_temperature`,
-        `block_ngrams`, `min_tokens` and `max_tokens`.
+        The options are those of `storyvae generate`, such as `opening`, `keywords`, `sentences`,
+        `decoding` and `temperature`. docs/generating.md lists them all.
         """
         rows, request = self._order([title], seed, 1, 1, options)
         return next(self._narrator.batches(rows, 1, request))[0]
@@ -242,6 +247,8 @@ class StoryModel:
             raise UserError("some latents are not finite; give ordinary numbers.")
         if unknown := options.keys() - _Decoding.__optional_keys__:
             raise TypeError(f"unexpected keyword argument {unknown.pop()!r}")
+        if z is not None and "decoding" not in options:
+            options.setdefault("temperature", 0.0)
         request = Request(self._description.decoding.changed(**options), seed)
         (written,) = self._rewriter([given], None if z is None else [z], request.decoding, seed)
         spell = self._description.vocabulary.decode

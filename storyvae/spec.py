@@ -11,6 +11,7 @@ MAX_SENTENCES = 1000
 MAX_DRAWS = 10_000  # Of z, for an importance-weighted likelihood.
 MAX_SEED = 2**31 - 1
 PRECISIONS = ("float32", "bfloat16")
+_LEANING = ("rarity", "stop_penalty", "name_temperature")  # Away from the likeliest word.
 
 
 def _check_fields(spec: Any, prefix: str, names: str, low: float, high: float = math.inf) -> None:
@@ -193,9 +194,14 @@ class Decoding:
     beam_size: int = 1
     plan_temperature: float = 0.0
     sentences: int = 0  # 0: as many as in training, or until an open-ended story ends.
+    rarity: float = 0.0  # A bonus for rare words that the story does not hold yet.
+    plan_rarity: float = 0.0
+    stop_penalty: float = 0.0
+    name_temperature: float = 0.0  # 0: a new name is chosen like any other word.
 
     def __post_init__(self) -> None:
         _check_fields(self, "", "temperature latent_temperature plan_temperature", 0, 100)
+        _check_fields(self, "", "rarity plan_rarity stop_penalty name_temperature", 0, 100)
         _check_fields(self, "", "beam_size", 1, 100)
         _check_fields(self, "", "sentences", 0, MAX_SENTENCES)
         _check_fields(self, "", "top_k", 0)
@@ -209,17 +215,35 @@ class Decoding:
             )
         if self.temperature and self.beam_size > 1:
             raise UserError("beam search does not sample; leave out temperature or beam_size.")
+        if self.beam_size > 1 and any(getattr(self, name) for name in _LEANING):
+            raise UserError(f"beam search takes none of {', '.join(_LEANING)}; leave them out.")
 
-    def changed(self, **options: Any) -> "Decoding":
-        """With these options. One that picks another method also clears this one's settings."""
+    def changed(self, decoding: str | None = None, **options: Any) -> "Decoding":
+        """With these options. One that picks another method also clears this one's settings.
+
+        `decoding` names a setting to start from instead. It keeps this one's limits on length.
+        """
+        if decoding is not None:
+            if not (named := DECODINGS.get(decoding.strip().lower())):
+                raise UserError(f"decoding is {decoding!r}; choose {' or '.join(DECODINGS)}.")
+            limits = {"max_tokens": self.max_tokens, "sentences": self.sentences}
+            return named.changed(None, **limits | options)
         cleared: dict[str, Any] = {}
         if options.get("temperature") == 0 or options.get("beam_size", 1) > 1:
-            cleared = {"temperature": 0.0, "top_k": 0, "top_p": 1.0}
+            cleared = {"temperature": 0.0, "top_k": 0, "top_p": 1.0} | dict.fromkeys(_LEANING, 0.0)
         elif options.get("temperature"):
             cleared = {"beam_size": 1}
         if "max_tokens" in options:
             cleared["min_tokens"] = min(self.min_tokens, options["max_tokens"])
         return dataclasses.replace(self, **cleared | options)
+
+
+# The last two were chosen for the shipped model, on validation titles.
+DECODINGS = {
+    "paper": Decoding(),
+    "balanced": Decoding(temperature=0.5, block_ngrams=3, rarity=0.3),
+    "diverse": Decoding(temperature=0.6, block_ngrams=3, rarity=0.3),
+}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,21 +5,23 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from storyvae.errors import UserError
 from storyvae.sampling.choice import Chooser
 from storyvae.spec import Decoding
 
 _choose = jax.jit(Chooser.__call__)
 
 
-def frequencies(decoding, probabilities, story=(0,), may_end=True):
+def frequencies(decoding, probabilities, story=(0,), may_end=True, words=()):
     draws = 4000
     logits = jnp.tile(jnp.log(jnp.array(probabilities)), (draws, 1))
     keys, stories = (
         jax.random.split(jax.random.key(0), draws),
         jnp.tile(jnp.array(story), (draws, 1)),
     )
-    words = _choose(Chooser.of(decoding), logits, keys, stories, np.full(draws, may_end))
-    return np.bincount(words, minlength=len(probabilities)) / draws
+    choose = Chooser.of(decoding, words=words)
+    chosen = _choose(choose, logits, keys, stories, np.full(draws, may_end))
+    return np.bincount(chosen, minlength=len(probabilities)) / draws
 
 
 @pytest.mark.parametrize(
@@ -59,3 +61,56 @@ def test_asking_for_another_method_clears_the_models_own():
     assert sampled.changed(temperature=0, max_tokens=5) == Decoding(min_tokens=5, max_tokens=5)
     assert sampled.changed(beam_size=4) == Decoding(beam_size=4, min_tokens=7)
     assert Decoding(beam_size=4).changed(temperature=1) == Decoding(temperature=1)
+
+
+WORDS = ("<pad>", "<unk>", "<s>", "</s>", ".", "I", "Tom", "Ann", *(f"w{i}" for i in range(8, 401)))
+
+
+def leaning(decoding, odds, story=(0,)):
+    """How often each word of `odds` is drawn, when no other word can be."""
+    probabilities = np.zeros(len(WORDS))
+    probabilities[list(odds)] = list(odds.values())
+    return frequencies(decoding, probabilities, story, words=WORDS)[list(odds)]
+
+
+@pytest.mark.parametrize(
+    ("options", "story", "expected"),
+    [
+        ({"rarity": 1}, [0], [1, 1, 1, 2, 4]),
+        ({"rarity": 1}, [400], [1, 1, 1, 2, 1]),
+        ({"rarity": 1, "temperature": 0.5}, [0], [1, 1, 1, 4, 16]),
+        ({"stop_penalty": np.log(4)}, [0], [1, 1, 4, 4, 4]),
+    ],
+)
+def test_a_leaning_favours_fresh_rare_words_and_longer_sentences(options, story, expected):
+    decoding = Decoding(**{"temperature": 1} | options)
+    found = leaning(decoding, dict.fromkeys([3, 4, 50, 200, 400], 1), story)
+    np.testing.assert_allclose(found, np.divide(expected, sum(expected)), atol=0.025)
+
+
+def test_a_new_name_is_drawn_again_and_a_known_one_is_kept():
+    decoding, odds = Decoding(name_temperature=1), {6: 6, 7: 2, 5: 3, 9: 3}
+    np.testing.assert_allclose(leaning(decoding, odds), [0.75, 0.25, 0, 0], atol=0.025)
+    assert leaning(decoding, odds, story=[6]).tolist() == [1, 0, 0, 0]
+    assert leaning(decoding, odds | {5: 7}).tolist() == [0, 0, 1, 0]
+    assert leaning(Decoding(rarity=1), odds).tolist() == [1, 0, 0, 0]
+
+
+def test_plan_rarity_tips_the_choice_of_a_keyword():
+    logits = jnp.zeros((1, len(WORDS))).at[0, 50].set(1)
+    keys, plan = jax.random.split(jax.random.key(0), 1), np.zeros((1, 5), int)
+    choosers = [Chooser.of(Decoding(plan_rarity=x), words=WORDS) for x in (0.7, 0.75)]
+    found = [int(choose.keyword(logits, keys, plan, np.array([False]))[0]) for choose in choosers]
+    assert found == [50, 400]  # The bonus passes 1 at 1 / log(4), which is 0.72.
+
+
+def test_a_named_setting_keeps_the_models_limits_and_takes_other_options():
+    own = Decoding(temperature=0.8, top_k=10, max_tokens=90)
+    assert own.changed(" Paper") == Decoding(max_tokens=90)
+    assert own.changed("paper", top_k=1) == Decoding(max_tokens=90, top_k=1)
+    searched = own.changed("balanced", beam_size=2)
+    assert (searched.temperature, searched.rarity, searched.beam_size) == (0, 0, 2)
+    with pytest.raises(UserError, match="paper or balanced or diverse"):
+        own.changed("wild")
+    with pytest.raises(UserError, match="beam search takes none"):
+        own.changed(beam_size=2, rarity=1)

@@ -49,7 +49,7 @@ def three_stories(tmp_path_factory):
 
 
 def recited(model):
-    stories = model.generate_many(BY_HEART, temperature=0, latent_temperature=0)
+    stories = model.generate_many(BY_HEART, decoding="paper", latent_temperature=0)
     return {story.title: list(story.sentences) for story in stories}
 
 

@@ -16,7 +16,7 @@ from absl import flags
 
 from storyvae.cli import common
 from storyvae.errors import UserError
-from storyvae.spec import PRECISIONS, Decoding, Execution, Request
+from storyvae.spec import DECODINGS, PRECISIONS, Decoding, Execution, Request
 
 _LOG = logging.getLogger(__name__)
 _DECODING_HELP = {
@@ -30,6 +30,10 @@ _DECODING_HELP = {
     "beam_size": "Search this many beams for each sentence. 1: off.",
     "plan_temperature": "0 takes the likeliest keyword; above 0 samples.",
     "sentences": "Write exactly this many sentences. 0: as the training stories had.",
+    "rarity": "Favours rare words that the story does not hold yet. 0: off.",
+    "plan_rarity": "Favours rare keywords. 0: off.",
+    "stop_penalty": "Nats against ending a sentence. 0: off.",
+    "name_temperature": "Draw each new name at this temperature. 0: like any other word.",
 }
 
 
@@ -56,6 +60,9 @@ def define_flags(values: flags.FlagValues) -> None:
         flag_values=values,
     )
     flags.DEFINE_enum("precision", PRECISIONS[0], PRECISIONS, "Of the matrix products.", values)
+    flags.DEFINE_string(
+        "decoding", None, f"A named setting: {', '.join(DECODINGS)}. Other flags change it.", values
+    )
     for name, default in dataclasses.asdict(Decoding()).items():
         parser = flags.FloatParser() if isinstance(default, float) else flags.IntegerParser()
         flags.DEFINE(parser, name, None, _DECODING_HELP[name], values)
@@ -89,7 +96,7 @@ def run(values: flags.FlagValues) -> None:
     common.start_jax(values)
     model = read_model(SHIPPED_MODEL if values.model is None else values.model)
     request = Request(
-        model.description.decoding.changed(**options),
+        model.description.decoding.changed(values.decoding, **options),
         *(values.seed, values.samples, values.batch_size, values.opening, tuple(values.keywords)),
     )
     execution = Execution.for_platform(jax.default_backend(), values.precision)

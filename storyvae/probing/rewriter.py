@@ -33,6 +33,7 @@ class Rewriter:
     ) -> Iterator[Encoded]:
         """A gap is an empty line, a keyword of 0, or NaN in a latent."""
         spec = self._description.spec
+        choose = Chooser.of(decoding, words=self._description.vocabulary.words)
         rooms = [room_for(len(story.lines), self._description) for story in stories]
         for run, size in batches(rooms, _SENTENCES_AT_ONCE):
             some, count = stories[run], rooms[run.start]
@@ -46,7 +47,7 @@ class Rewriter:
                 for i, z in enumerate(latents[run] if latents else ()):
                     given[i, : len(z)] = z
                 prompts = prompts._replace(latents=given)  # type: ignore[arg-type]
-            written = _write(self._model, self._params, Chooser.of(decoding), prompts)
+            written = _write(self._model, self._params, choose, prompts)
             for story, lines, plan in zip(some, *jax.device_get(written), strict=False):
                 own = slice(len(story.lines))
                 yield Encoded(

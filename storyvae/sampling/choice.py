@@ -1,11 +1,14 @@
 """Choosing the next word from logits. It needs no model."""
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from storyvae.sampling.leaning import Leaning
 from storyvae.spec import Decoding
 from storyvae.types import EOS, PAD
 
@@ -21,12 +24,13 @@ class Chooser:
     min_tokens: int
     max_tokens: int
     ends_by_itself: bool
+    leaning: Leaning | None
     top_k: int = struct.field(pytree_node=False)
     block_ngrams: int = struct.field(pytree_node=False)
     beam_size: int = struct.field(pytree_node=False)
 
     @classmethod
-    def of(cls, d: Decoding, open_ended: bool = False) -> "Chooser":
+    def of(cls, d: Decoding, open_ended: bool = False, words: Sequence[str] = ()) -> "Chooser":
         return cls(
             temperature=float(d.temperature) or None,
             plan_temperature=float(d.plan_temperature) or None,
@@ -35,6 +39,7 @@ class Chooser:
             min_tokens=d.min_tokens,
             max_tokens=d.max_tokens,
             ends_by_itself=open_ended and not d.sentences,
+            leaning=Leaning.of(d, words),
             top_k=d.top_k,
             block_ngrams=d.block_ngrams,
             beam_size=d.beam_size,
@@ -49,7 +54,9 @@ class Chooser:
     ) -> Int[Array, " B"]:
         """The next word of each row. `story` is its words so far."""
         logits = self.restrict(logits, story, may_end)
-        return _pick(logits, keys, self.temperature, self.top_k, self.top_p)
+        tilted = self.leaning.tilt(logits, story) if self.leaning else logits
+        word = _pick(tilted, keys, self.temperature, self.top_k, self.top_p)
+        return self.leaning.rename(word, logits, keys, story) if self.leaning else word
 
     def restrict(
         self, logits: Float[Array, "B V"], story: Int[Array, "B W"], may_end: Bool[Array, " B"]
@@ -66,6 +73,8 @@ class Chooser:
     ) -> Int[Array, " B"]:
         """A keyword that `plan` does not hold yet."""
         logits = _block_repeats(_words_only(logits, may_end), plan, 1)
+        if self.leaning:
+            logits += self.leaning.keyword_bonus
         return _pick(logits, keys, self.plan_temperature)
 
 

@@ -93,7 +93,8 @@ class Narrator:
         return story, prompts._replace(lines=lines, plan=plan)  # type: ignore[arg-type]
 
     def _shared(self, request: Request) -> tuple[Params, Chooser]:
-        return self.params, Chooser.of(request.decoding, self.description.spec.open_ended)
+        spec, words = self.description.spec, self.description.vocabulary.words
+        return self.params, Chooser.of(request.decoding, spec.open_ended, words)
 
     def _story(
         self,

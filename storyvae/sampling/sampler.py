@@ -6,7 +6,7 @@ sample, sentence, position), so a story does not depend on the batch that it is 
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -84,7 +84,7 @@ def write_stories(model: Model, params: Params, choose: Chooser, prompts: Prompt
     plan = write_plans(model, params, choose, prompts) if spec.planner else prompts.plan
 
     def step(state: PyTree, word: Array, context: PyTree) -> tuple[PyTree, Float[Array, "B V"]]:
-        bound = model.bind({"params": params})
+        bound: Any = model.bind({"params": params})  # Each model reads its own kind of features.
         state, features = bound.step(state, word, context)
         return state, bound.logits(features)
 
