@@ -13,7 +13,7 @@ import re
 import subprocess
 import sys
 
-from absl import app, flags
+from absl import app, flags, logging
 from etils import epath
 
 from launch.results_page import BASELINES, RUNS, page
@@ -99,6 +99,7 @@ def reproduce(overrides: list[str]) -> None:
 
 
 def main(argv: list[str]) -> None:
+    logging.set_verbosity(logging.WARNING)  # absl would show every library's notes.
     try:
         reproduce(argv[1:])
     except UserError as error:
