@@ -238,11 +238,28 @@ class Decoding:
         return dataclasses.replace(self, **cleared | options)
 
 
-# The last two were chosen for the shipped model, on validation titles.
+# Chosen for the shipped model, on validation titles.
+_BALANCED = Decoding(
+    temperature=0.58,
+    plan_temperature=0.55,
+    latent_temperature=0.3,
+    rarity=0.1,
+    plan_rarity=0.35,
+    stop_penalty=1.0,
+    name_temperature=1.0,
+    block_ngrams=3,
+)
 DECODINGS = {
     "paper": Decoding(),
-    "balanced": Decoding(temperature=0.5, block_ngrams=3, rarity=0.3),
-    "diverse": Decoding(temperature=0.6, block_ngrams=3, rarity=0.3),
+    "balanced": _BALANCED,
+    "diverse": dataclasses.replace(
+        _BALANCED,
+        temperature=0.66,
+        plan_temperature=0.7,
+        latent_temperature=0.5,
+        plan_rarity=0.3,
+        stop_penalty=0.8,
+    ),
 }
 
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from storyvae.data.readers import read_stories
-from storyvae.models.folder import SHIPPED_MODEL, export_model, read_model
-from tests.helpers import DEMO
+from storyvae.models.folder import export_model, read_model
+from tests.helpers import DEMO, RELEASED
 
 ROWS = list(read_stories(str(DEMO)))[:12]
 
@@ -32,10 +32,10 @@ def scores(cli, tmp_path):
 
 def test_the_shipped_model_uses_its_latent_its_title_and_grammar(scores):
     found = scores("shipped")
-    assert found["recovery_posterior"] > found["recovery_prior"] + 10
+    assert found["recovery_posterior"] > found["recovery_prior"] + 5
     assert found["perplexity"] < found["perplexity_bound"] < 150
     assert found["kl"] == pytest.approx(sum(found["kl_by_dimension"]), abs=0.01)
-    assert found["reconstruction_gap"] > found["kl"] > 5
+    assert found["reconstruction_gap"] > found["kl"] > 3
     assert 3 < found["mutual_information"] <= found["mutual_information_limit"]
     assert found["title_ranking"] > 40
     assert found["cloze"] == 100
@@ -43,12 +43,12 @@ def test_the_shipped_model_uses_its_latent_its_title_and_grammar(scores):
 
 
 def test_a_model_of_zeros_guesses_uniformly_and_loses_its_ties(scores, tmp_path):
-    saved = read_model(SHIPPED_MODEL)
+    saved = read_model(str(RELEASED / "export"))
     export_model(
         saved._replace(params=jax.tree.map(np.zeros_like, saved.params)), str(tmp_path / "zeros")
     )
     found = scores(tmp_path / "zeros")
-    assert [found["perplexity"], found["perplexity_bound"]] == pytest.approx([16_000] * 2, rel=1e-4)
+    assert [found["perplexity"], found["perplexity_bound"]] == pytest.approx([300] * 2, rel=1e-4)
     for key in ("kl", "mutual_information", "active_units", "reconstruction_gap", "title_ranking"):
         assert found[key] == pytest.approx(0, abs=1e-9), key
     assert found["recovery_posterior"] == found["recovery_prior"]

@@ -7,7 +7,8 @@ import shutil
 import pytest
 
 import storyvae
-from storyvae.models.folder import SHIPPED_MODEL
+from storyvae.models.folder import SHIPPED_MODEL, read_model
+from storyvae.spec import Decoding
 from tests.helpers import RELEASED, losses, read_jsonl
 
 TITLES = RELEASED / "data" / "test.csv"
@@ -66,8 +67,25 @@ def test_a_stored_run_resumes_on_stored_data(cli, tmp_path):
     assert after["valid_loss"] == pytest.approx(before["valid_loss"], rel=0.02)
 
 
+def test_the_released_command_for_fine_tuning_still_starts_from_the_shipped_model(
+    cli, data, tmp_path
+):
+    flags = "--config=cvae_cache,small", "--config.model.title_in_cache=True", "--init_from=shipped"
+    short = "steps=1", "batch_size=8", "negatives=0"
+    flags += (*(f"--config.train.{x}" for x in short), "--config.execution.block_rows=0")
+    cli("train", *flags, f"--data={data}", f"--workdir={tmp_path}", "--noshow_samples")
+    assert losses(tmp_path)[-1]["valid_perplexity"] < 500  # Fresh weights give about 16,000.
+
+
 def test_the_shipped_model_writes_readable_stories():
     story = storyvae.load().generate("Lake fun")
     assert len(story.sentences) == 5
     assert all(s[0].isupper() and s[-1] in ".!" and s[-2] != " " for s in story.sentences)
     assert sum(path.stat().st_size for path in SHIPPED_MODEL.iterdir()) <= 15e6
+
+
+def test_the_shipped_model_decodes_as_balanced_unless_told(refused):
+    own = read_model(SHIPPED_MODEL).description.decoding
+    assert own == own.changed("Balanced") != own.changed("diverse")
+    assert own.changed("paper", block_ngrams=2) == Decoding(block_ngrams=2)
+    assert "balanced or diverse" in refused("generate", "--title=Lake", "--decoding=wild")
