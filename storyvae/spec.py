@@ -240,12 +240,12 @@ class Decoding:
 
 # Chosen for the shipped model, on validation titles.
 _BALANCED = Decoding(
-    temperature=0.58,
-    plan_temperature=0.55,
+    temperature=0.62,
+    plan_temperature=0.65,
     latent_temperature=0.3,
     rarity=0.1,
     plan_rarity=0.35,
-    stop_penalty=1.0,
+    stop_penalty=0.5,
     name_temperature=1.0,
     block_ngrams=3,
 )
@@ -253,12 +253,7 @@ DECODINGS = {
     "paper": Decoding(),
     "balanced": _BALANCED,
     "diverse": dataclasses.replace(
-        _BALANCED,
-        temperature=0.66,
-        plan_temperature=0.7,
-        latent_temperature=0.5,
-        plan_rarity=0.3,
-        stop_penalty=0.8,
+        _BALANCED, temperature=0.74, plan_temperature=0.8, latent_temperature=0.5
     ),
 }
 
