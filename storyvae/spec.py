@@ -240,7 +240,7 @@ class Decoding:
 
 # Chosen for the shipped model, on validation titles.
 _BALANCED = Decoding(
-    temperature=0.62,
+    temperature=0.63,
     plan_temperature=0.65,
     latent_temperature=0.3,
     rarity=0.1,
