@@ -42,7 +42,7 @@ def inside_stories(trigrams: Grams, kept: Kept) -> dict[str, Values]:
     shares, scored = 100 * shared / np.maximum(totals, 1) / np.arange(1, width), totals > 0
     return {"intra_repetition": ratio(kept, shares.sum(1), scored.sum(1))} | {
         f"intra_repetition_{i + 2}": ratio(kept, shares[:, i], scored[:, i])
-        for i in np.flatnonzero(scored.any(0)[: POSITIONS - 1])
+        for i in np.flatnonzero(scored[:, : POSITIONS - 1].any(0))
     }
 
 
