@@ -183,6 +183,20 @@ def test_each_head_sees_only_its_own_earlier_positions():
             assert moved[t, head] == (asks or is_seen), (t, u, head)
 
 
+def test_a_saturated_head_gives_its_query_no_gradient_in_bfloat16():
+    """The exact gradient is zero. Rounding left there feeds on itself until training diverges."""
+    module, positions = SelfAttention(3, 4, "bfloat16"), np.arange(9)[None]
+    x, pull = np.random.default_rng(0).normal(size=(2, 1, 9, 6)).astype("f4")
+    params = random_weights(module, x, positions)
+    params["kernel_2"][:, :3] *= 1e6  # The last layer of the three query networks.
+
+    def loss(params):
+        return (module.apply({"params": params}, x, positions)[0] * pull).sum()
+
+    queries, others = np.split(np.abs(jax.jit(jax.grad(loss))(params)["bias_2"]), [3])
+    assert queries.max() < 1e-5 < others.max()
+
+
 def test_dropout_is_decided_by_each_rows_key():
     keys = jax.random.split(jax.random.key(0), len(WORDS))
     dropped = forced(PLAIN, dropout=0.3, keys=keys)

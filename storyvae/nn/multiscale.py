@@ -165,7 +165,8 @@ def _read_earlier(
     peak = lax.stop_gradient(scores).max(-1, keepdims=True, initial=0)
     weights = jnp.exp(scores - peak)
     total = weights.sum(-1, keepdims=True) + jnp.exp(-peak)
-    return _products(weights, slots.values, precision) / total
+    # Divide first. After a rounded product, the scores' gradients no longer cancel, and blow up.
+    return _products(weights / total, slots.values, precision)
 
 
 def _scores(
