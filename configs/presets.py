@@ -108,6 +108,8 @@ def preset_config(preset: str, scale: str) -> ConfigDict:
         "accumulate": 1,
         "seed": 0,
         "max_bad_steps": 10,
+        # Without it, these two stall for much of a short run.
+        "zipf_bias": scale == "small" and preset in ("plan_and_write", "cont_as2s"),
     }
     # How the trained model decodes unless told otherwise.
     config.decoding = {

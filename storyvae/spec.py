@@ -141,6 +141,7 @@ class TrainSpec:
     checkpoint_every: int = 500
     validate_every: int = 1000
     max_bad_steps: int = 10
+    zipf_bias: bool = False
 
     def __post_init__(self) -> None:
         _check_fields(self, "train.", "steps batch_size accumulate", 1)

@@ -127,6 +127,17 @@ def test_schedules():
     np.testing.assert_allclose(kl_weights(kl_anneal_fraction=0), 1)
 
 
+@pytest.mark.parametrize(("spec", "layers"), [(PRESETS["plan_cvae"], 3), (CONV, 1)])
+def test_zipf_biases_start_each_output_layer_at_one_over_rank_and_change_nothing_else(spec, layers):
+    plain, zipf = (
+        jax.tree.leaves(initial_state(spec, dataclasses.replace(TRAIN, zipf_bias=on)).params)
+        for on in (False, True)
+    )
+    changed = [new for old, new in zip(plain, zipf, strict=True) if (old != new).any()]
+    ranks = np.tile(np.arange(1, spec.vocab_size + 1), (layers, 1))
+    np.testing.assert_allclose(np.exp(changed), 1 / ranks, rtol=1e-5)
+
+
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 @pytest.mark.parametrize("spec", [SPEC, PRESETS["plan_cvae"], CONV], ids=["cache", "plan", "conv"])
 def test_the_step_and_the_sampler_lower_for_accelerators_with_no_host_calls(spec, platform):

@@ -4,6 +4,7 @@ from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
+from flax import traverse_util
 from jaxtyping import PRNGKeyArray
 
 from storyvae.models.forcing import Stories
@@ -30,3 +31,15 @@ def init_params(spec: AnySpec, key: PRNGKeyArray) -> Params:
 
 def param_shapes(spec: AnySpec) -> Params:
     return jax.eval_shape(lambda: init_params(spec, jax.random.key(0)))
+
+
+def with_zipf_biases(params: Params) -> Params:
+    """Each output layer starts at Zipf's law over the ids, which are in order of frequency.
+
+    From zero, a decoder may saturate its state to express those frequencies, and stall there.
+    """
+    flat = traverse_util.flatten_dict(params)
+    for path, bias in flat.items():
+        if path[-1] in ("output_bias", "plan_bias", "bag_bias"):
+            flat[path] = -jnp.log(jnp.arange(len(bias)) + 1.0)
+    return traverse_util.unflatten_dict(flat)

@@ -13,7 +13,7 @@ import optax
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from storyvae.models.build import Model, init_params
+from storyvae.models.build import Model, init_params, with_zipf_biases
 from storyvae.models.forcing import Dropout, Stories
 from storyvae.models.loss import LossSums, loss_sums
 from storyvae.nn.softmax import Shortlist, draw_shortlist
@@ -62,6 +62,8 @@ def latent_noise(keys: PRNGKeyArray, stories: Stories, spec: AnySpec) -> Float[A
 
 def initial_state(model: AnySpec, spec: TrainSpec) -> TrainState:
     params, zero = init_params(model, _key(spec.seed, _INIT)), jnp.zeros((), jnp.int32)
+    if spec.zipf_bias:
+        params = with_zipf_biases(params)
     return TrainState(zero, zero.copy(), params, jax.jit(_OPTIMIZERS[spec.optimizer].init)(params))
 
 
