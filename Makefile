@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/installed
 
-.PHONY: demo test lint notebooks stand-ins install-check
+.PHONY: demo test test-all lint notebooks stand-ins install-check
 
 $(READY): pyproject.toml requirements.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "storyvae needs Python 3.11 or later; try: make PYTHON=python3.11")'
@@ -21,6 +21,10 @@ demo: $(READY)
 	$(BIN)/storyvae evaluate --stories=$$run/stories.jsonl --references=$$run/data/test.csv
 
 test: $(READY)
+	$(BIN)/pytest -q -n 2 --dist loadfile -m "not processes"
+
+# Also the tests that kill real processes or start several hosts.
+test-all: $(READY)
 	$(BIN)/pytest -q -n 2 --dist loadfile
 
 lint: $(READY)

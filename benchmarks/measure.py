@@ -17,16 +17,18 @@ from absl import app, flags
 
 from storyvae.cli.config import read_config, specs
 from storyvae.data.corpus import Corpus, Split
-from storyvae.models.build import build
-from storyvae.models.folder import Description
+from storyvae.models.recurrent.spec import RecurrentSpec
+from storyvae.models.registry import build
 from storyvae.nn.linear import contract
 from storyvae.runtime import devices, startup
-from storyvae.sampling.narrator import Narrator
+from storyvae.sampling.generator import Generator
 from storyvae.sampling.prompts import rows_of
-from storyvae.spec import Decoding, ModelSpec, Request
+from storyvae.spec.decoding import Decoding, Request
+from storyvae.storage.model_folder import Description
 from storyvae.text.display import readable
+from storyvae.text.tokenizers.words import WordTokenizer
 from storyvae.text.vocabulary import Vocabulary
-from storyvae.training.feed import Feed
+from storyvae.training.loader import DataLoader
 from storyvae.training.step import initial_state, make_train_step
 
 _DATA = flags.DEFINE_string("data", None, "A prepared folder.", required=True)
@@ -56,7 +58,7 @@ def matrix_rate(precision: str) -> float:
     return jax.device_count() * 2 * size**3 / timed(lambda _: product(matrix))[0]
 
 
-def training_flops(m: ModelSpec, lines: np.ndarray) -> float:
+def training_flops(m: RecurrentSpec, lines: np.ndarray) -> float:
     """The products that an exact step needs for real tokens, forward and backward, per story."""
     lengths, hidden = (lines > 0).sum(2), m.hidden_size
     cached = np.minimum(np.cumsum(lengths[:, 1:-2] - 1, 1), m.cache_size).sum()
@@ -90,8 +92,10 @@ def main(argv: list[str]) -> None:
     model, train, execution, _ = specs(config, jax.default_backend())
     corpus = Corpus.open(_DATA.value)
     split = regrouped(corpus.train, _STORY_TOKENS.value) if _STORY_TOKENS.value else corpus.train
-    description = Description(model, filled(corpus.vocabulary, model.vocab_size), 5)
-    feed = Feed(split, corpus.vocabulary, description, train)
+    description = Description(model, WordTokenizer(filled(corpus.vocabulary, model.vocab_size)), 5)
+    loader = DataLoader(
+        split, corpus.tokenized("train", description.tokenizer)[1], description, train
+    )
     width = execution.steps_per_dispatch
     step = make_train_step(build(model, execution), train)
     state = devices.replicate(initial_state(model, train))
@@ -101,7 +105,7 @@ def main(argv: list[str]) -> None:
     def train_some(i: int) -> object:
         nonlocal state
         for j in range(i * dispatches, (i + 1) * dispatches):
-            state, metrics, _ = step(state, feed.training(j * width, width, width))
+            state, metrics, _ = step(state, loader.training(j * width, width, width))
         return metrics
 
     start = time.perf_counter()
@@ -119,17 +123,17 @@ def main(argv: list[str]) -> None:
         result["peak_device_mb"] = memory["peak_bytes_in_use"] / 2**20
     rate = matrix_rate(execution.precision)
     result["matrix_gflop_per_s"] = rate / 1e9
-    if not train.negatives and isinstance(model, ModelSpec) and model.cache_size:
+    if not train.negatives and isinstance(model, RecurrentSpec) and model.cache_size:
         result["train_percent_of_matrix_rate"] = 100 * speed * training_flops(model, lines) / rate
 
     if _DECODE.value:
-        narrator = Narrator(description, state.params, execution)
+        generator = Generator(description, state.params, execution)
         rows = rows_of([readable(corpus.vocabulary.decode(line)) for line in lines[:BATCH, 0]])
         request = Request(Decoding(min_tokens=WORDS, max_tokens=WORDS), batch_size=BATCH)
 
         def decode(count: int) -> tuple[float, float]:
             seeded = (dataclasses.replace(request, seed=i) for i in range(_STEPS.value + 1))
-            return timed(lambda _: list(narrator.batches(rows[:count], count, next(seeded))))
+            return timed(lambda _: list(generator.batches(rows[:count], count, next(seeded))))
 
         seconds, result["decode_compile_s"] = decode(BATCH)
         result["decode_stories_per_s"] = BATCH / seconds

@@ -7,7 +7,7 @@ each field.
 from ml_collections import ConfigDict, config_dict
 
 from storyvae.errors import UserError
-from storyvae.spec import DECODINGS
+from storyvae.spec.decoding import DECODINGS
 
 _NO_LATENT, _NO_CACHE = {"latent_size": 0}, {"cache_size": 0}
 _NO_ATTENTION = {"attention_size": 0}
@@ -132,12 +132,12 @@ def preset_config(preset: str, scale: str) -> ConfigDict:
     config.execution = {name: config_dict.placeholder(int) for name in speed}
 
     if preset == "hierarchical":
-        config.model = at(scale, _CONVOLUTIONAL) | {"fusion": False}
+        config.model = at(scale, _CONVOLUTIONAL) | {"family": "convolutional", "fusion": False}
         config.train.update(at(scale, _CONVOLUTIONAL_TRAIN))
         config.decoding.update(temperature=0.8, top_k=10)
     else:
         parts = {"reads": "previous", "planner": "", "title_in_cache": False}
-        parts |= {"guide_size": 0, "pointer": False}
+        parts |= {"family": "recurrent", "guide_size": 0, "pointer": False, "prior": "gaussian"}
         config.model = at(scale, _RECURRENT) | parts | SWITCHES[preset]
         if scale == "paper" and config.model.reads == "history":  # As in Wang et al. (2020).
             config.model.prior_size = 600

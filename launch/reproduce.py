@@ -17,7 +17,6 @@ from absl import app, flags, logging
 from etils import epath
 
 from launch.results_page import BASELINES, RUNS, page
-from storyvae import files
 from storyvae.cli.scoring import EMBEDDER, LANGUAGE_MODEL
 from storyvae.configs.presets import SCALES
 from storyvae.errors import UserError
@@ -27,6 +26,7 @@ from storyvae.evaluation.stand_ins import StandIns
 from storyvae.evaluation.systems import References
 from storyvae.evaluation.text import score_text
 from storyvae.evaluation.training_set import TrainingSet
+from storyvae.storage import files
 
 _DATA = flags.DEFINE_string("data", None, "ROCStories, from `storyvae prepare`, with a test split.")
 _SCALE = flags.DEFINE_enum("scale", "small", SCALES, "Of every preset.")

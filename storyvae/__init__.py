@@ -10,12 +10,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from storyvae.errors import UserError
+from storyvae.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from storyvae.api import Latents, Score, SentenceTrace, Story, StoryModel, Trace, load
 
 __all__ = ["Latents", "Score", "SentenceTrace", "Story", "StoryModel", "Trace", "UserError", "load"]
-__version__ = "0.1.0"
 
 
 def __getattr__(name: str) -> Any:

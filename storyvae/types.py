@@ -6,7 +6,7 @@
     V  vocabulary           E  embedding
     H  hidden state         C  encoder state: both directions, 2H
     A  attention            Z  latent
-    K  keywords a plan      W  tokens in a line that may be a whole story
+    K  tokens a keyword     W  tokens in a line that may be a whole story
 
 A line of word ids ends with EOS and is padded with PAD. A line that is absent is all PAD.
 """

@@ -12,18 +12,27 @@ import jax
 import numpy as np
 
 from storyvae.configs.presets import SWITCHES
-from storyvae.models.build import param_shapes
-from storyvae.models.forcing import arrange
-from storyvae.spec import ConvSpec, Execution, ModelSpec
-from storyvae.text.keywords import Rake
+from storyvae.models.batch import arrange, padded
+from storyvae.models.convolutional.spec import ConvSpec
+from storyvae.models.recurrent.spec import RecurrentSpec
+from storyvae.models.registry import param_shapes
+from storyvae.sampling.token_sampler import TokenSampler
+from storyvae.spec.decoding import Decoding
+from storyvae.spec.execution import Execution
+from storyvae.spec.training import TrainSpec
+from storyvae.storage.model_folder import Description
+from storyvae.text.tokenizers.words import WordTokenizer
 from storyvae.text.vocabulary import SPECIALS, Vocabulary
+from storyvae.training.loader import DataLoader
+from storyvae.training.optimizer import init_optimizer
+from storyvae.training.step import TrainState
 
 ROOT = pathlib.Path(__file__).parent.parent
 DEMO = ROOT / "storyvae" / "data" / "demo.csv"
 RELEASED = ROOT / "tests" / "released"
 
 # No two sizes are equal, so that a swapped axis cannot pass.
-SPEC = ModelSpec(
+SPEC = RecurrentSpec(
     vocab_size=23,
     embed_size=5,
     hidden_size=6,
@@ -40,8 +49,9 @@ PRESETS = {
     )
     for name, switches in SWITCHES.items()
 }
-CONV = ConvSpec(23, embed_size=8, encoder_widths=[5], decoder_widths=[6], heads=2, positions=36)
+CONV = ConvSpec(23, embed_size=8, encoder_widths=(5,), decoder_widths=(6,), heads=2, positions=36)
 WORDS = Vocabulary([*SPECIALS, "the", "a", *(f"w{i}" for i in range(6, 23))])
+TOKENIZER = WordTokenizer(WORDS)
 PLAIN = Execution()
 # Nothing divides evenly: groups, chunks and tiles all end ragged.
 FAST = Execution(block_rows=4, softmax_rows=16, softmax_words=7)
@@ -55,6 +65,12 @@ def random_params(spec, scale=0.5):
     return jax.tree.map(lambda x: rng.normal(0, scale, x.shape).astype(np.float32), shapes)
 
 
+def state_of(params, spec=TrainSpec(1, 1)):  # noqa: B008
+    return TrainState(
+        np.int32(0), np.int32(0), params, jax.device_get(init_optimizer(spec, params))
+    )
+
+
 def in_float64(params):
     return jax.tree.map(lambda x: np.asarray(x, np.float64), params)
 
@@ -62,22 +78,30 @@ def in_float64(params):
 def random_stories(seed, line_counts, longest=6):
     rng = np.random.default_rng(seed)
     return [
-        [[*rng.integers(4, SPEC.vocab_size, rng.integers(1, longest + 1)), 3] for _ in range(count)]
+        [
+            [*rng.integers(4, SPEC.vocab_size, rng.integers(1, longest + 1)).tolist(), 3]
+            for _ in range(count)
+        ]
         for count in line_counts
     ]
 
 
 def pad(stories, lines=6, tokens=7):
-    array = np.zeros((len(stories), lines, tokens), np.int32)
-    for i, story in enumerate(stories):
-        for j, line in enumerate(story):
-            array[i, j, : len(line)] = line
-    return array
+    return padded(stories, len(stories), lines, tokens)
 
 
 def batch(stories, spec, lines=6, tokens=7):
-    rake = Rake(WORDS) if spec.planner else None
-    return arrange(pad(stories, lines, tokens), spec, rake, (lines - 1) * tokens)
+    plans = [TOKENIZER.keywords(s[0], s[1:]) if s and spec.traits.has_plan else [] for s in stories]
+    width = (lines - 1) * tokens * spec.traits.one_pass
+    return arrange(pad(stories, lines, tokens), pad(plans, lines - 1, 1), spec.open_ended, width)
+
+
+def loader_of(split, model, spec):
+    return DataLoader(split, np.arange(23, dtype=np.int32), Description(model, TOKENIZER, 5), spec)
+
+
+def token_sampler(kind=TokenSampler, **options):
+    return kind.of(Decoding(**options), TOKENIZER)
 
 
 def assert_trees_close(a, b, **tolerance):

@@ -11,7 +11,7 @@ from tensorboardX.proto.event_pb2 import Event
 import storyvae
 from storyvae.cli.main import COMMANDS, run
 from storyvae.data.readers import read_stories
-from storyvae.models.folder import read_model
+from storyvae.storage.model_folder import read_model
 from tests.helpers import DEMO, QUICK, ROOT, read_jsonl, snapshot
 
 CONFIG = f"--config={ROOT / 'configs' / 'rocstories.py'}:cvae_cache,tiny"
@@ -28,6 +28,7 @@ def workdir(data, tmp_path_factory):
                 f"--data={data}",
                 f"--workdir={folder}",
                 "--config.train.checkpoint_every=50",
+                *QUICK,
             ]
         )
         == 0
@@ -119,7 +120,7 @@ def test_fine_tuning_starts_from_another_models_weights_and_words(cli, export, t
     flags = f"--data={data}", f"--workdir={run}", f"--init_from={export}", "--noshow_samples"
     assert "does not know" in cli("train", CONFIG, *flags, *QUICK, "--config.train.steps=1")
     before, after = read_model(export), read_model(run)
-    assert after.description.vocabulary.words == before.description.vocabulary.words
+    assert after.description.tokenizer.tokens == before.description.tokenizer.tokens
     moved = np.abs(after.params["embedding"] - before.params["embedding"]).max()
     assert moved == pytest.approx(0.01, rel=0.01)  # One step of Adam.
 

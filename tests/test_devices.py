@@ -1,14 +1,19 @@
 """One device, four devices, and two processes on loopback."""
 
+import json
+import os
 import re
 import signal
 import socket
 
 import pytest
 
-from storyvae.models.folder import read_model
+from storyvae.data.prepare import prepare
+from storyvae.data.readers import read_stories
+from storyvae.storage.model_folder import read_model
 from tests.helpers import DEMO, QUICK, RELEASED, assert_trees_close, finish, losses, start, wait_for
 
+pytestmark = pytest.mark.processes
 FLAGS = (
     "--config=cvae_cache,tiny",
     "--config.train.steps=4",
@@ -42,6 +47,16 @@ def forget_last_checkpoint(workdir):
 
 
 @pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    """Stories of 1 to 5 sentences, so that a mean of the devices' means would be wrong."""
+    folder, rows = tmp_path_factory.mktemp("uneven"), enumerate(read_stories(str(DEMO)))
+    stories = ({"title": row.title, "sentences": row.sentences[: 1 + i % 5]} for i, row in rows)
+    (folder / "stories.jsonl").write_text("\n".join(map(json.dumps, stories)))
+    prepare({"train": [str(folder / "stories.jsonl")]}, str(folder / "data"))
+    return folder / "data"
+
+
+@pytest.fixture(scope="module")
 def one(data, tmp_path_factory):
     workdir = tmp_path_factory.mktemp("one")
     finish(start(*command(data, workdir, *QUICK)))
@@ -51,9 +66,10 @@ def one(data, tmp_path_factory):
 def test_four_devices_agree_with_one_and_resume_on_one(data, one, tmp_path, monkeypatch, cli):
     workdir, dump = tmp_path / "run", tmp_path / "dump"
     with monkeypatch.context() as patch:
+        patch.setenv("JAX_ENABLE_COMPILATION_CACHE", "false")
         patch.setenv(
             "XLA_FLAGS",
-            f"--xla_backend_optimization_level=0 --xla_dump_to={dump} --xla_dump_hlo_as_text",
+            f"{os.environ['XLA_FLAGS']} --xla_dump_to={dump} --xla_dump_hlo_as_text",
         )
         out, _ = finish(start(*command(data, workdir), devices=4))
     assert "4 x cpu" in out

@@ -5,6 +5,7 @@ import signal
 
 import pytest
 
+from storyvae.cli.main import run
 from tests.helpers import (
     QUICK,
     RELEASED,
@@ -27,6 +28,7 @@ FLAGS = (
     "--config.train.checkpoint_every=6",
     "--config.train.validate_every=20",
     "--noshow_samples",
+    *QUICK,
 )
 
 
@@ -46,10 +48,11 @@ def unfinished_saves(workdir):
 @pytest.fixture(scope="module")
 def unbroken(data, tmp_path_factory):
     workdir = tmp_path_factory.mktemp("unbroken")
-    finish(start(*command(data, workdir)))
+    assert run(list(command(data, workdir))) == 0
     return workdir
 
 
+@pytest.mark.processes
 def test_a_run_that_is_stopped_killed_and_short_of_disk_ends_as_an_unbroken_one(
     data, unbroken, tmp_path, refused
 ):
@@ -92,14 +95,16 @@ def damage(folder):
     largest.write_bytes(content)
 
 
-def test_a_damaged_latest_checkpoint_gives_way_to_the_one_before(data, unbroken, tmp_path):
+def test_a_damaged_latest_checkpoint_gives_way_to_the_one_before(
+    data, unbroken, tmp_path, cli, caplog
+):
     workdir = shutil.copytree(unbroken, tmp_path / "rate[0.01]")
     with open(workdir / "metrics.jsonl", "a") as log:
         log.write("\n\0\0")
     damage(workdir / "checkpoints" / "40" / "params")
-    _, err = finish(start(*command(data, workdir)))
-    assert "40 is damaged" in err
-    assert "using step 36 instead" in err
+    cli(*command(data, workdir))
+    assert "40 is damaged" in caplog.text
+    assert "using step 36 instead" in caplog.text
     assert losses(workdir) == losses(unbroken)
     assert last_checksums(workdir) == last_checksums(unbroken)
     assert len(list(workdir.glob("checkpoints/40.unused-*/params"))) == 1
@@ -116,7 +121,7 @@ def test_a_run_with_no_good_checkpoint_is_not_started_over(data, unbroken, tmp_p
 
 def test_too_many_non_finite_steps_stop_the_run_before_it_saves(data, tmp_path, refused):
     flags = "--config.train.learning_rate=1e30", "--config.train.max_bad_steps=2"
-    line = refused(*command(data, tmp_path, *QUICK, *flags))
+    line = refused(*command(data, tmp_path, *flags))
     assert "3 steps up to step 4 had a non-finite loss" in line
     assert "Lower train.learning_rate" in line
     assert [row["bad_steps"] for row in losses(tmp_path)] == [0, 1, 2]
@@ -124,7 +129,7 @@ def test_too_many_non_finite_steps_stop_the_run_before_it_saves(data, tmp_path, 
 
 
 def test_weights_that_are_finite_but_beyond_repair_are_not_saved(data, tmp_path, refused):
-    line = refused(*command(data, tmp_path, *QUICK, "--config.train.learning_rate=1e30"))
+    line = refused(*command(data, tmp_path, "--config.train.learning_rate=1e30"))
     assert "step 6 has a non-finite validation loss, and was not saved" in line
     assert not (tmp_path / "checkpoints").exists()
 
@@ -135,7 +140,6 @@ def test_collapse_is_warned_of_and_samples_are_shown(data, tmp_path, cli, caplog
         *command(
             data,
             tmp_path,
-            *QUICK,
             *flags,
             "--config.train.steps=5",
             "--config.execution.steps_per_dispatch=2",
@@ -147,6 +151,7 @@ def test_collapse_is_warned_of_and_samples_are_shown(data, tmp_path, cli, caplog
     assert sum(line.startswith("  ") for line in out.splitlines()) == 3
 
 
+@pytest.mark.processes
 def test_killed_decoding_resumes_and_writes_each_story_once(tmp_path, cli, refused):
     (tmp_path / "titles.txt").write_text("".join(f"The dog {i}\n" for i in range(1500)))
     out, partial = tmp_path / "out.jsonl", tmp_path / "out.jsonl.partial"

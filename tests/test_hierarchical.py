@@ -9,10 +9,12 @@ import numpy as np
 import pytest
 from jax import lax
 
-from storyvae.models.hierarchical import Hierarchical
-from storyvae.nn.convolution import HashedDropout
+from storyvae.models.batch import StoryBatch
+from storyvae.models.convolutional.network import Hierarchical
+from storyvae.models.convolutional.spec import ConvSpec
+from storyvae.nn.dropout import HashedDropout
 from storyvae.nn.multiscale import SelfAttention
-from storyvae.spec import ConvSpec, Execution
+from storyvae.spec.execution import Execution
 from storyvae.types import BOS, EOS, PAD
 from tests import reference_hierarchical as reference
 
@@ -138,18 +140,23 @@ def test_cached_steps_equal_teacher_forcing_through_pauses_and_reordering(spec, 
 
         def step(carry, word):
             state, context, order = carry
-            state, features = model.step(state, word[order], context)
+            state, logits = model.step(state, word[order], context)
             rolled = jax.tree.map(lambda x: jnp.roll(x, 1, 0), (state, context, order))
-            return rolled, features[jnp.argsort(order)]
+            return rolled, logits[jnp.argsort(order)]
 
-        start = *model.begin_story(TITLE, None, WORDS.shape[1]), jnp.arange(len(fed))
+        start = (
+            *model.begin_story(StoryBatch(TITLE, None, None), WORDS.shape[1]),
+            jnp.arange(len(fed)),
+        )
         return lax.scan(step, start, fed.T)[1].swapaxes(0, 1)
 
     stepped = np.asarray(run(weights(spec)))[fed != PAD]
+    last = weights(spec)["second" if spec.fusion else "first"]
+    expected = forced(spec)[REAL] @ last["output_table"].T + last["output_bias"]
     if precision == "float32":
-        close(stepped, forced(spec)[REAL])
+        close(stepped, expected)
     else:
-        assert 1e-3 < np.abs(stepped - forced(spec)[REAL]).max() < 0.2
+        assert 1e-3 < np.abs(stepped - expected).max() < 0.2
 
 
 def test_padding_and_neighbours_change_nothing_even_under_dropout():
@@ -230,4 +237,6 @@ def test_more_words_than_positions_are_refused():
     with pytest.raises(ValueError, match="14 words do not fit in 13 positions"):
         forced(PLAIN, words=pad(STORIES, 14))
     with pytest.raises(ValueError, match="14 words do not fit in 13 positions"):
-        Hierarchical(PLAIN).bind({"params": weights(PLAIN)}).begin_story(TITLE, None, 14)
+        Hierarchical(PLAIN).bind({"params": weights(PLAIN)}).begin_story(
+            StoryBatch(TITLE, None, None), 14
+        )

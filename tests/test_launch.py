@@ -1,4 +1,4 @@
-"""The launchers, against stand-ins that pass their command on as the real ones would."""
+"""The launchers, against mocks that pass their command on as the real ones would."""
 
 import os
 import subprocess
@@ -8,7 +8,7 @@ import pytest
 from tests.helpers import ROOT
 
 AWKWARD = '--title=It\'s $(touch sprung) & `more` "text"'
-STAND_INS = {
+MOCKS = {
     "storyvae": 'printf "%s\\n" "$@" >> calls',
     "srun": 'exec "$@"',
     "sbatch": 'echo "$*" > scheduler; for last; do :; done; exec sh -c "${last#--wrap=}"',
@@ -19,7 +19,7 @@ STAND_INS = {
 @pytest.fixture
 def shell(tmp_path):
     (tmp_path / "bin").mkdir()
-    for name, body in STAND_INS.items():
+    for name, body in MOCKS.items():
         (tmp_path / "bin" / name).write_text(f"#!/bin/sh\n{body}\n")
         (tmp_path / "bin" / name).chmod(0o755)
     path = f"{tmp_path / 'bin'}:{os.environ['PATH']}"

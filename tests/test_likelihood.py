@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from storyvae.data.readers import read_stories
-from storyvae.models.folder import export_model, read_model
+from storyvae.storage.model_folder import export_model, read_model
 from tests.helpers import DEMO, RELEASED
 
 ROWS = list(read_stories(str(DEMO)))[:12]

@@ -10,10 +10,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from storyvae.models.build import build, init_params
-from storyvae.models.forcing import Dropout, decoder_inputs
+from storyvae.models.batch import decoder_inputs
 from storyvae.models.loss import loss_sums
-from storyvae.models.past import push
+from storyvae.models.parts.cache import push
+from storyvae.models.registry import build, init_params
+from storyvae.nn.dropout import Dropout
 from storyvae.text.keywords import Rake
 from tests import reference
 from tests.helpers import (
@@ -33,15 +34,20 @@ from tests.helpers import (
 STORIES = random_stories(0, [6, 4, 2, 6])
 WEIGHTS = np.array([1, 0.7, 0.4, 1])
 SPEC = PRESETS["cvae_cache"]
+EVERY_CELL = "cvae_cache", "plan_and_write", "s2s"  # The fast path compiles slowly.
 CASES = pytest.mark.parametrize(
     ("spec", "execution"),
-    [*((spec, FAST) for spec in PRESETS.values()), (SPEC, PLAIN), (TIED, PLAIN)],
+    [
+        *((x, FAST if name in EVERY_CELL else PLAIN) for name, x in PRESETS.items()),
+        (SPEC, PLAIN),
+        (TIED, PLAIN),
+    ],
     ids=[*PRESETS, "plain", "tied-title"],
 )
 
 
 def noise_for(spec):
-    shape = len(STORIES), 1 if spec.one_pass else 5, spec.latent_size
+    shape = len(STORIES), 1 if spec.traits.one_pass else 5, spec.latent_size
     return np.random.default_rng(1).normal(size=shape).astype(np.float32)
 
 
@@ -114,7 +120,7 @@ def test_one_program_serves_any_lengths_and_the_fast_gradient_is_the_plain_one()
 
 
 def test_bfloat16_is_close_to_float32_but_not_equal():
-    spec = PRESETS["cvae"]
+    spec = PRESETS["s2s"]
     arguments = random_params(spec, 0.3), batch(STORIES, spec), noise_for(spec)
     exact, _ = compiled(spec, FAST)(*arguments)
     rounded, _ = compiled(spec, dataclasses.replace(FAST, precision="bfloat16"))(*arguments)

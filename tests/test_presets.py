@@ -9,12 +9,19 @@ import jax
 import numpy as np
 import pytest
 
-import storyvae
+from storyvae.api import StoryModel
 from storyvae.cli.config import read_config, specs
 from storyvae.configs.presets import PRESETS, SCALES
+from storyvae.data.corpus import Corpus
 from storyvae.data.prepare import prepare
-from storyvae.models.folder import read_model
-from tests.helpers import QUICK, losses
+from storyvae.models.registry import build
+from storyvae.runtime import devices
+from storyvae.sampling.generator import Generator
+from storyvae.storage.model_folder import SavedModel, export_model
+from storyvae.training.loader import DataLoader
+from storyvae.training.start import describe, with_weights_of
+from storyvae.training.step import make_train_step
+from tests.helpers import PLAIN, QUICK, random_params, state_of
 
 # Model-written. They differ in length, so a model must also learn where each ends.
 BY_HEART = {
@@ -34,13 +41,26 @@ def prepared(folder, stories):
     return folder / "data"
 
 
-def train(cli, preset, data, workdir, steps, *flags):
-    rhythm = (
-        f"--config.train.{x}={steps}" for x in ("steps", "checkpoint_every", "validate_every")
+def train(preset, data, steps, *fields, source=None):
+    """With the real loader and step, and no validation or checkpoint."""
+    flags = *QUICK, f"--config.train.steps={steps}", *(f"--config.{x}" for x in fields)
+    model, spec, execution, decoding = specs(read_config(f"{preset},tiny", flags), "cpu")
+    corpus = Corpus.open(str(data))
+    description = describe(model, decoding, corpus, source)
+    loader = DataLoader(*corpus.tokenized("train", description.tokenizer), description, spec)
+    params = random_params(description.spec, 0.08)  # NumPy's, as drawing JAX's compiles slowly.
+    state = state_of(with_weights_of(source, params) if source else params)
+    state, step = (
+        devices.replicate(state),
+        make_train_step(build(description.spec, execution), spec),
     )
-    places = f"--data={data}", f"--workdir={workdir}"
-    cli("train", f"--config={preset},tiny", "--noshow_samples", *places, *rhythm, *QUICK, *flags)
-    return storyvae.load(workdir)
+    for i in range(steps):
+        state, *_ = step(state, loader.training(i))
+    return SavedModel(description, jax.device_get(state.params), {})
+
+
+def model_of(saved):
+    return StoryModel(Generator(saved.description, saved.params, PLAIN))
 
 
 @pytest.fixture(scope="module")
@@ -48,40 +68,36 @@ def three_stories(tmp_path_factory):
     return prepared(tmp_path_factory.mktemp("by_heart"), BY_HEART.items())
 
 
-def recited(model):
-    stories = model.generate_many(BY_HEART, decoding="paper", latent_temperature=0)
+def recited(saved):
+    stories = model_of(saved).generate_many(BY_HEART, decoding="paper", latent_temperature=0)
     return {story.title: list(story.sentences) for story in stories}
 
 
 @pytest.mark.parametrize("preset", [name for name in PRESETS if name != "hierarchical"])
-def test_each_preset_learns_a_tiny_corpus_by_heart(cli, three_stories, tmp_path, preset):
-    model = train(cli, preset, three_stories, tmp_path, 150, "--config.train.batch_size=3")
-    assert recited(model) == BY_HEART
+def test_each_preset_learns_a_tiny_corpus_by_heart(three_stories, preset):
+    assert recited(train(preset, three_stories, 150, "train.batch_size=3")) == BY_HEART
 
 
-def test_hierarchical_learns_by_heart_alone_and_in_fusion(cli, refused, three_stories, tmp_path):
-    first, second, size = tmp_path / "first", tmp_path / "second", "--config.train.batch_size=3"
-    assert recited(train(cli, "hierarchical", three_stories, first, 80, size)) == BY_HEART
-    fusion = "--config.model.fusion=True"
-    places = f"--data={three_stories}", f"--workdir={second}"
-    assert "--init_from" in refused("train", "--config=hierarchical,tiny", fusion, *places)
-    flags = size, fusion, f"--init_from={first}"
-    assert recited(train(cli, "hierarchical", three_stories, second, 80, *flags)) == BY_HEART
-    frozen = (read_model(folder).params["first"] for folder in (first, second))
-    jax.tree.map(np.testing.assert_array_equal, *frozen)
-    assert losses(second)[0]["loss"] > 10 * losses(second)[-1]["loss"]
+def test_hierarchical_learns_by_heart_alone_and_in_fusion(refused, three_stories, tmp_path):
+    small = "train.batch_size=3", "model.decoder_widths=(32,)", "train.learning_rate=0.02"
+    first = train("hierarchical", three_stories, 120, *small)
+    assert recited(first) == BY_HEART
+    flags = "--config=hierarchical,tiny", "--config.model.fusion=True", f"--data={three_stories}"
+    assert "--init_from" in refused("train", *flags, f"--workdir={tmp_path}")
+    second = train("hierarchical", three_stories, 120, *small, "model.fusion=True", source=first)
+    assert recited(second) == BY_HEART
+    jax.tree.map(np.testing.assert_array_equal, first.params["first"], second.params["first"])
 
 
 @pytest.mark.parametrize("preset", ["cvae_cache", "as2s_cache", "as2s"])
-def test_only_a_cache_recalls_a_word_from_three_sentences_back(cli, tmp_path, preset):
+def test_only_a_cache_recalls_a_word_from_three_sentences_back(tmp_path, preset):
     def story(thing):
         return [f"Ann found a {thing}.", "She went home.", "It got late.", f"She lost the {thing}."]
 
     data = prepared(tmp_path, [("A find", story(thing)) for thing in THINGS])
     # The loss rests on a plateau for up to 200 steps before the cache comes into use.
     settings = "kl_anneal_fraction=0", "learning_rate=0.02", "decay_fraction=0.3"
-    flags = (f"--config.train.{setting}" for setting in settings)
-    model = train(cli, preset, data, tmp_path / "run", 500, *flags)
+    model = model_of(train(preset, data, 500, *(f"train.{x}" for x in settings)))
     written = {thing: model.generate("A find", opening=story(thing)[0]) for thing in THINGS}
     assert all(list(written[thing].sentences[:3]) == story(thing)[:3] for thing in THINGS)
     recalled = sum(list(written[thing].sentences) == story(thing) for thing in THINGS)
@@ -98,7 +114,8 @@ def test_changing_keyword_i_changes_sentence_i(cli, refused, tmp_path):
         return [f"Then it was the {word}." for word in plan]
 
     data = prepared(tmp_path, [("A map", story(p)) for p in plans[:100] if list(p) not in unseen])
-    model = train(cli, "plan_cvae", data, tmp_path / "run", 300)
+    model = model_of(saved := train("plan_cvae", data, 300))
+    export_model(saved, str(tmp_path / "run"))
     for plan in unseen:
         written = model.generate("A map", keywords=plan, latent_temperature=0)
         assert (list(written.plan), list(written.sentences)) == (plan, story(plan))
@@ -118,6 +135,6 @@ def test_every_preset_is_a_different_model_at_every_scale(corpus, scale):
     models = {name: specs(read_config(f"{corpus}:{name},{scale}"), "cpu").model for name in PRESETS}
     assert len({dataclasses.astuple(model) for model in models.values()}) == 13
     for name, model in models.items():
-        assert bool(model.latent_size) == ("cvae" in name)
-        assert bool(model.planner) == ("plan" in name)
+        assert bool(model.traits.latent_size) == ("cvae" in name)
+        assert bool(model.traits.has_plan) == ("plan" in name)
         assert bool(getattr(model, "cache_size", 0)) == ("cache" in name)

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 
 import jax
 import numpy as np
@@ -10,20 +11,21 @@ from scipy import stats
 from scipy.special import logsumexp
 
 from storyvae import Story, StoryModel, UserError
-from storyvae.models.build import build
-from storyvae.models.folder import Description
 from storyvae.models.loss import loss_sums
-from storyvae.probing.encoded import Encoded
-from storyvae.probing.scorer import Scorer
-from storyvae.sampling.narrator import Narrator
-from storyvae.sampling.sampler import latent_noise, sentence_keys
-from storyvae.spec import Decoding
+from storyvae.models.registry import build
+from storyvae.probing.scorer import score_stories
+from storyvae.sampling.encoding import EncodedStory
+from storyvae.sampling.generator import Generator
+from storyvae.sampling.sampler import Prompts, latent_input
+from storyvae.spec.decoding import Decoding
+from storyvae.storage.model_folder import Description
 from tests import reference
 from tests.helpers import (
     CONV,
     PLAIN,
     PRESETS,
     SPEC,
+    TOKENIZER,
     WORDS,
     batch,
     in_float64,
@@ -37,16 +39,16 @@ IDS = [WORDS.encode(text.split()) for text in (STORY.title, *STORY.sentences)]
 
 
 def parts(spec, sentences=4):
-    return Description(spec, WORDS, sentences, DECODING), random_params(spec)
+    return Description(spec, TOKENIZER, sentences, DECODING), random_params(spec)
 
 
 def model_of(spec):
-    return StoryModel(Narrator(*parts(spec), PLAIN))
+    return StoryModel(Generator(*parts(spec), PLAIN))
 
 
 def scorer_of(spec, params=None):
     description, own = parts(spec)
-    return Scorer(description, build(spec, PLAIN), params or own)
+    return functools.partial(score_stories, Generator(description, params or own, PLAIN))
 
 
 def follow(spec, story, noise, plan=(), from_prior=False):
@@ -59,8 +61,11 @@ def follow(spec, story, noise, plan=(), from_prior=False):
 def test_scores_of_ragged_stories_are_the_references(preset):
     spec, stories = PRESETS[preset], random_stories(0, [5, 2, 4])
     plans = [list(range(7, 6 + len(story))) if spec.planner else [] for story in stories]
-    encoded = [Encoded(s[0], s[1:], plan) for s, plan in zip(stories, plans, strict=True)]
-    for story, plan, scored in zip(stories, plans, scorer_of(spec).score(encoded), strict=True):
+    encoded = [
+        EncodedStory(s[0], s[1:], [[x] for x in plan])
+        for s, plan in zip(stories, plans, strict=True)
+    ]
+    for story, plan, scored in zip(stories, plans, scorer_of(spec)(encoded), strict=True):
         (words, kl, _, planning), logits, _ = follow(spec, story, scored.noise[0], plan)
         each = [
             sum(reference.log_softmax(x)[word] for x, word in zip(own, line, strict=True))
@@ -72,8 +77,8 @@ def test_scores_of_ragged_stories_are_the_references(preset):
 
 
 def test_z_from_the_prior_is_the_references():
-    encoded = [Encoded(IDS[0], IDS[1:], [])]
-    (usual,), (other,) = (scorer_of(SPEC).score(encoded, at_prior=x) for x in (False, True))
+    encoded = [EncodedStory(IDS[0], IDS[1:], [])]
+    (usual,), (other,) = (scorer_of(SPEC)(encoded, at_prior=x) for x in (False, True))
     (words, *_), _, _ = follow(SPEC, IDS, usual.noise[0], from_prior=True)
     assert other.words.sum() == pytest.approx(-words, rel=1e-4)
 
@@ -106,7 +111,7 @@ def test_importance_weighting_agrees_with_exact_integration():
         densities.append(own + stats.norm.logpdf(u))
     exact = logsumexp(densities, 0) + np.log(grid[1] - grid[0])
 
-    (scored,) = scorer_of(spec, params).score([Encoded(story[0], story[1:], [])], draws=4000)
+    (scored,) = scorer_of(spec, params)([EncodedStory(story[0], story[1:], [])], draws=4000)
     np.testing.assert_allclose(scored.weighted, exact, atol=0.05)
     assert (scored.bound < exact - 0.3).all()
 
@@ -126,8 +131,8 @@ def test_a_trace_is_the_references_and_its_latents_decode_to_its_story():
     trace = model.trace(STORY.title, seed=3, latent_temperature=0.5)
     assert trace.story == model.generate(STORY.title, seed=3, latent_temperature=0.5)
     story = [IDS[0], *(WORDS.encode(s.words[:-1]) for s in trace.sentences)]
-    keys = (sentence_keys(np.array([[3, 0, 0]]), i) for i in range(4))
-    noise = 0.5 * np.concatenate([latent_noise(key, 3) for key in keys])
+    prompts = Prompts(None, np.array([[3, 0, 0]]), None, None)
+    noise = np.concatenate([latent_input(prompts, i, 3, 0.5).noise for i in range(4)])
     _, _, seen = follow(SPEC, story, noise, from_prior=True)
     for i, sentence in enumerate(trace.sentences, 1):
         assert sentence.source == tuple(WORDS.words[w] for w in story[i - 1])

@@ -2,42 +2,71 @@
 
 import csv
 import json
+import os
 import shutil
 
+import numpy as np
 import pytest
 
 import storyvae
-from storyvae.models.folder import SHIPPED_MODEL, read_model
-from storyvae.spec import Decoding
-from tests.helpers import RELEASED, losses, read_jsonl
+from storyvae.data.corpus import Corpus
+from storyvae.data.readers import read_stories
+from storyvae.spec.decoding import Decoding
+from storyvae.storage.model_folder import SHIPPED_MODEL, read_model
+from tests.helpers import DEMO, QUICK, RELEASED, losses, read_jsonl
 
 TITLES = RELEASED / "data" / "test.csv"
 
 
-@pytest.mark.parametrize("model", ["export", "workdir"])
+RUNS = "", "hierarchical", "plan_cvae", "plan_and_write"
+
+
+def written(path):
+    return [(story["story"], story.get("plan", [])) for story in read_jsonl(path)]
+
+
+@pytest.mark.parametrize("model", ["export", *(os.path.join(run, "workdir") for run in RUNS)])
 def test_stored_models_write_the_stories_that_they_wrote(cli, tmp_path, model):
-    cli(
-        "generate",
-        f"--model={RELEASED / model}",
-        f"--titles={TITLES}",
-        f"--out={tmp_path / 'out'}",
-        "--temperature=0.8",
-    )
-    stored = read_jsonl(RELEASED / "stories.jsonl")
-    assert [s["story"] for s in read_jsonl(tmp_path / "out")] == [s["story"] for s in stored]
+    flags = f"--model={RELEASED / model}", f"--titles={TITLES}", "--temperature=0.8"
+    cli("generate", *flags, f"--out={tmp_path / 'out'}")
+    assert written(tmp_path / "out") == written((RELEASED / model).parent / "stories.jsonl")
 
 
-def test_stored_stories_are_scored(cli):
-    scores = json.loads(
-        cli(
-            "evaluate",
-            f"--stories={RELEASED / 'stories.jsonl'}",
-            f"--references={TITLES}",
-            "--json",
-        )
-    )
-    assert scores["stories"] == 5
-    assert scores["bleu_1"] > 0
+def test_the_shipped_model_writes_the_stories_that_it_wrote(cli, tmp_path):
+    cli("generate", f"--titles={TITLES}", "--decoding=balanced", f"--out={tmp_path / 'out'}")
+    assert written(tmp_path / "out") == written(RELEASED / "shipped" / "stories.jsonl")
+
+
+def test_a_stored_job_is_finished(cli, tmp_path):
+    out = shutil.copytree(RELEASED / "job", tmp_path / "job") / "stories.jsonl"
+    flags = f"--model={RELEASED / 'export'}", f"--titles={TITLES}", "--temperature=0.8"
+    assert "resuming after 2" in cli("generate", *flags, f"--out={out}")
+    assert written(out) == written(RELEASED / "stories.jsonl")
+
+
+def test_stored_stories_get_their_stored_scores(cli):
+    flags = f"--stories={RELEASED / 'stories.jsonl'}", f"--references={TITLES}", "--json"
+    scores = json.loads(cli("evaluate", *flags, f"--data={RELEASED / 'data'}"))
+    stored = json.loads((RELEASED / "scores.json").read_text())["scores"]
+    assert {key: scores[key] for key in stored} == pytest.approx(stored, abs=0.01)
+
+
+class Characters:
+    vocabulary, tokens = None, [*map(chr, range(128))]
+
+    def encode(self, text):
+        return [*text.encode(), 3]
+
+
+def test_any_tokenizer_reads_a_corpus_as_typed_and_one_of_format_1_as_its_words_spell_it(data):
+    def lines(folder):
+        (tokens, starts, _), ids = Corpus.open(str(folder)).tokenized("train", Characters())
+        return [bytes(line[:-1].tolist()).decode() for line in np.split(ids[tokens], starts[1:-1])]
+
+    typed = {line for row in read_stories(str(DEMO)) for line in (row.title, *row.sentences)}
+    assert len(lines(data)) == len(lines(RELEASED / "data")) == 240
+    assert set(lines(data)) < typed
+    assert set(map(str.lower, lines(RELEASED / "data"))) < set(map(str.lower, typed))
 
 
 def test_stored_scores_enter_a_comparison(cli):
@@ -53,16 +82,15 @@ def test_stored_sheets_are_read_back(cli):
     assert {name: x["overall"]["mean"] for name, x in systems.items()} == {"stored": 1, "demo": 3}
 
 
-def test_a_stored_run_resumes_on_stored_data(cli, tmp_path):
-    workdir = shutil.copytree(RELEASED / "workdir", tmp_path / "run")
-    flags = (
-        f"--flagfile={RELEASED / 'train.flags'}",
-        f"--data={RELEASED / 'data'}",
-        f"--workdir={workdir}",
-    )
-    assert "Resuming from step 200" in cli("train", *flags, "--config.train.steps=201")
+@pytest.mark.parametrize("run", RUNS)
+def test_a_stored_run_resumes_on_stored_data(cli, tmp_path, run):
+    workdir = shutil.copytree(RELEASED / run / "workdir", tmp_path / "run")
+    flags = f"--flagfile={RELEASED / run / 'train.flags'}", f"--data={RELEASED / 'data'}"
+    step = losses(workdir)[-1]["step"]
+    out = cli("train", *flags, f"--workdir={workdir}", f"--config.train.steps={step + 1}")
+    assert f"Resuming from step {step}" in out
     *earlier, before, after = losses(workdir)
-    assert [*earlier, before] == losses(RELEASED / "workdir")
+    assert [*earlier, before] == losses(RELEASED / run / "workdir")
     assert after["kl_weight"] == 1
     assert after["valid_loss"] == pytest.approx(before["valid_loss"], rel=0.02)
 
@@ -72,7 +100,7 @@ def test_the_released_command_for_fine_tuning_still_starts_from_the_shipped_mode
 ):
     flags = "--config=cvae_cache,small", "--config.model.title_in_cache=True", "--init_from=shipped"
     short = "steps=1", "batch_size=8", "negatives=0"
-    flags += (*(f"--config.train.{x}" for x in short), "--config.execution.block_rows=0")
+    flags += (*(f"--config.train.{x}" for x in short), *QUICK)
     cli("train", *flags, f"--data={data}", f"--workdir={tmp_path}", "--noshow_samples")
     assert losses(tmp_path)[-1]["valid_perplexity"] < 500  # Fresh weights give about 16,000.
 

@@ -9,10 +9,9 @@ import numpy as np
 import pytest
 from flax import struct
 
-from storyvae.models.build import build
-from storyvae.sampling.choice import Chooser
-from storyvae.sampling.sampler import Prompts, latent_noise, sentence_keys, write_stories
-from storyvae.spec import Decoding
+from storyvae.models.registry import build
+from storyvae.sampling.sampler import Prompts, latent_input, write_stories
+from storyvae.sampling.token_sampler import TokenSampler
 from tests import reference
 from tests.helpers import (
     CONV,
@@ -25,13 +24,14 @@ from tests.helpers import (
     pad,
     random_params,
     random_stories,
+    token_sampler,
 )
 
 SEEN, SEEN_PLANS = [], []
 
 
 @struct.dataclass
-class Spy(Chooser):
+class Spy(TokenSampler):
     """Records the logits that the sampler chooses from."""
 
     def __call__(self, logits, *rest):
@@ -45,9 +45,9 @@ class Spy(Chooser):
 
 def prompts(count, seed=0, sentences=5):
     titles = pad(random_stories(3, [1] * 40, longest=3), 1)[:count, 0]
-    addresses = np.array([[seed, i, 0] for i in range(count)], np.int32)
+    rng_indices = np.array([[seed, i, 0] for i in range(count)], np.int32)
     lines = np.zeros((count, sentences, 7), np.int32)
-    return Prompts(titles, addresses, lines, lines[..., 0].copy())
+    return Prompts(titles, rng_indices, lines, lines[..., :1].copy())
 
 
 @functools.cache
@@ -73,15 +73,15 @@ def spied(spec, execution=PLAIN):
     """One story whose first sentence is given, and the logits of each token that it chose."""
     asked = prompts(1)
     asked.lines[0, 0, :4] = 9, 1, 7, 3
-    choose = Spy.of(Decoding(temperature=1, min_tokens=3, max_tokens=5))
+    choose = token_sampler(Spy, temperature=1, min_tokens=3, max_tokens=5)
     (lines,), (plan,) = sampler(spec, execution)[1](choose, asked)
     story = unpadded([asked.titles[0], *lines])
     assert story[1] == [9, 1, 7, 3]
     assert all(4 <= len(line) <= 6 for line in story[1:])
-    steps = [len(line) if spec.one_pass else min(len(line), 5) for line in story[1:]]
-    steps[0] -= not spec.one_pass
+    steps = [len(line) if spec.traits.one_pass else min(len(line), 5) for line in story[1:]]
+    steps[0] -= not spec.traits.one_pass
     places = [(i, t) for i, count in enumerate(steps) for t in range(count)]
-    return story, plan.tolist(), dict(zip(places, SEEN, strict=True))
+    return story, plan[:, 0].tolist(), dict(zip(places, SEEN, strict=True))
 
 
 @pytest.mark.parametrize(
@@ -92,8 +92,9 @@ def spied(spec, execution=PLAIN):
 def test_sampler_logits_equal_the_references_teacher_forced_ones(spec, execution):
     story, plan, seen = spied(spec, execution)
     params = in_float64(sampler(spec, execution)[0])
-    keys = (sentence_keys(prompts(1).addresses, i) for i in range(5))
-    noise = np.concatenate([latent_noise(key, spec.latent_size) for key in keys])
+    noise = np.concatenate(
+        [latent_input(prompts(1), i, spec.latent_size, 1).noise for i in range(5)]
+    )
     plan = plan if spec.planner else []
     _, expected = reference.score_story(params, spec, story, noise, plan, from_prior=True)
     for (i, t), logits in seen.items():
@@ -115,16 +116,16 @@ def test_hierarchical_sampler_logits_equal_teacher_forced_ones():
 
 
 def test_a_hierarchical_story_ends_with_its_positions():
-    choose = Chooser.of(Decoding(min_tokens=6, max_tokens=6))
+    choose = token_sampler(min_tokens=6, max_tokens=6)
     (lines,), _ = sampler(dataclasses.replace(CONV, positions=18))[1](choose, prompts(1))
     assert (lines != 0).sum(1).tolist() == [7, 7, 4, 0, 0]
 
 
 @pytest.mark.parametrize("preset", ["cvae_cache", "plan_and_write"])
-def test_a_story_depends_on_its_address_and_not_on_its_batch(preset):
+def test_a_story_depends_on_its_rng_index_and_not_on_its_batch(preset):
     _, write = sampler(PRESETS[preset])
     options = {"temperature": 1, "plan_temperature": 1, "top_k": 12, "top_p": 0.95}
-    choose = Chooser.of(Decoding(**options, block_ngrams=2, max_tokens=6))
+    choose = token_sampler(**options, block_ngrams=2, max_tokens=6)
     together = write(choose, prompts(17)).lines
     for i in range(17):
         alone = write(choose, jax.tree.map(lambda x, i=i: x[i : i + 1], prompts(17)))
@@ -138,7 +139,7 @@ def test_a_story_depends_on_its_address_and_not_on_its_batch(preset):
 
 
 def test_work_stops_on_finished_sentences():
-    choose = Spy.of(Decoding(temperature=1, max_tokens=6))
+    choose = token_sampler(Spy, temperature=1, max_tokens=6)
     lines = sampler(PRESETS["s2s"])[1](choose, prompts(32)).lines
     running = [int(n) for i in range(5) for n in (lines[:, i, :6] != 0).sum(0) if n]
     sizes = [len(logits) for logits in SEEN]
@@ -149,7 +150,7 @@ def test_work_stops_on_finished_sentences():
 def test_latent_temperature_zero_makes_greedy_stories_ignore_the_seed():
     _, write = sampler()
     for temperature in (0, 1):
-        choose = Chooser.of(Decoding(latent_temperature=temperature, max_tokens=6))
+        choose = token_sampler(latent_temperature=temperature, max_tokens=6)
         a, b = (write(choose, prompts(4, seed)).lines for seed in (0, 1))
         assert np.array_equal(a, b) == (not temperature)
 
@@ -158,7 +159,7 @@ def test_a_wide_beam_finds_the_likeliest_sentence_that_greedy_choice_misses():
     spec = PRESETS["clm"]
     (params, write), asked = sampler(spec), prompts(6, sentences=1)
     found, greedy = (
-        write(Chooser.of(Decoding(beam_size=size, min_tokens=2, max_tokens=2)), asked).lines
+        write(token_sampler(beam_size=size, min_tokens=2, max_tokens=2), asked).lines
         for size in (19, 1)
     )
     params = in_float64(params)

@@ -4,8 +4,8 @@ import numpy as np
 import optax
 import pytest
 
-from storyvae.nn.softmax import OutputLayer, cross_entropy, draw_shortlist
-from storyvae.spec import Execution
+from storyvae.nn.softmax import OutputLayer, cross_entropy, sample_candidates
+from storyvae.spec.execution import Execution
 from tests.helpers import FAST, PLAIN, assert_trees_close
 
 RNG = np.random.default_rng(0)
@@ -15,9 +15,9 @@ TARGETS = jnp.asarray(RNG.integers(0, 9, (40, 1)) ** 2 % 61)
 IN_BATCH = jnp.zeros(61, bool).at[TARGETS].set(True)
 
 
-def value_and_gradients(execution, shortlist=None, scale=1):
+def value_and_gradients(execution, candidates=None, scale=1):
     def loss(layer, states):
-        return cross_entropy(layer, scale * states, TARGETS, execution, shortlist)
+        return cross_entropy(layer, scale * states, TARGETS, execution, candidates)
 
     return jax.jit(jax.value_and_grad(loss, (0, 1)))(LAYER, STATES)
 
@@ -36,24 +36,24 @@ def test_tiles_match_optax_even_with_huge_logits(scale):
 
 
 def test_a_shortlist_of_every_word_is_the_full_softmax():
-    everything = draw_shortlist(jax.random.key(0), IN_BATCH, 10_000)
+    everything = sample_candidates(jax.random.key(0), IN_BATCH, 10_000)
     assert everything.size == 61
     assert_trees_close(value_and_gradients(FAST, everything), value_and_gradients(PLAIN), atol=1e-4)
 
 
 def test_a_short_list_is_the_same_on_both_paths_and_touches_only_its_words():
-    shortlist = draw_shortlist(jax.random.key(0), IN_BATCH, 10)
-    fast = value_and_gradients(FAST, shortlist)
-    assert_trees_close(fast, value_and_gradients(PLAIN, shortlist), atol=1e-4)
+    candidates = sample_candidates(jax.random.key(0), IN_BATCH, 10)
+    fast = value_and_gradients(FAST, candidates)
+    assert_trees_close(fast, value_and_gradients(PLAIN, candidates), atol=1e-4)
     touched = np.flatnonzero(fast[1][0].bias)
-    assert set(touched) == set(shortlist.words[: shortlist.size].tolist())
+    assert set(touched) == set(candidates.words[: candidates.size].tolist())
     assert set(np.flatnonzero(IN_BATCH)) < set(touched) < set(range(61))
 
 
 def test_each_words_expected_weight_in_the_denominator_is_one():
     keys = jax.random.split(jax.random.key(0), 20_000)
     weights = np.exp(
-        jax.jit(jax.vmap(lambda key: draw_shortlist(key, IN_BATCH, 10)))(keys).log_weights
+        jax.jit(jax.vmap(lambda key: sample_candidates(key, IN_BATCH, 10)))(keys).log_weights
     )
     np.testing.assert_allclose(weights.mean(0), 1, atol=0.1)
     assert (weights[:, IN_BATCH] == 1).all()

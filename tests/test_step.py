@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 
 import jax
 import numpy as np
@@ -9,13 +10,11 @@ import optax
 import pytest
 
 from storyvae.data.corpus import Split
-from storyvae.models.build import build
-from storyvae.models.folder import Description
+from storyvae.models.registry import build
 from storyvae.runtime import devices
-from storyvae.sampling.choice import Chooser
 from storyvae.sampling.sampler import Prompts, make_sampler
-from storyvae.spec import Decoding, Execution, TrainSpec
-from storyvae.training.feed import Feed
+from storyvae.spec.execution import Execution
+from storyvae.spec.training import TrainSpec
 from storyvae.training.schedules import Schedules
 from storyvae.training.step import initial_state, make_train_step
 from tests.helpers import (
@@ -23,10 +22,12 @@ from tests.helpers import (
     PLAIN,
     PRESETS,
     SPEC,
-    WORDS,
     assert_trees_close,
+    loader_of,
     random_params,
     random_stories,
+    state_of,
+    token_sampler,
 )
 
 TRAIN = TrainSpec(
@@ -38,26 +39,27 @@ TRAIN = TrainSpec(
     word_dropout=0.2,
     dropout=0.1,
 )
+SMALL = PRESETS["cont_cvae"]  # The step does not depend on the model, and this compiles quickly.
 SPLIT = Split.pack(random_stories(0, [6, 3, 6, 5, 6, 2, 6], longest=4))
 
 
 @functools.cache
 def compiled(spec=TRAIN):
-    return make_train_step(build(SPEC, PLAIN), spec)
+    return make_train_step(build(SMALL, PLAIN), spec)
 
 
 @functools.cache
 def start(spec=TRAIN):
-    return jax.device_get(initial_state(SPEC, spec))._replace(params=random_params(SPEC, 0.3))
+    return state_of(random_params(SMALL, 0.3), spec)
 
 
-def feed(model=SPEC, spec=TRAIN):
-    return Feed(SPLIT, WORDS, Description(model, WORDS, 5), spec)
+def loader(model=SMALL, spec=TRAIN):
+    return loader_of(SPLIT, model, spec)
 
 
 def take(spec=TRAIN, state=None, steps=1, width=1):
     state = state or start(spec)
-    batch = feed(spec=spec).training(int(state.step), steps, width)
+    batch = loader(spec=spec).training(int(state.step), steps, width)
     return jax.device_get(compiled(spec)(devices.replicate(state), batch)[:2])
 
 
@@ -142,15 +144,25 @@ def test_zipf_biases_start_each_output_layer_at_one_over_rank_and_change_nothing
 @pytest.mark.parametrize("spec", [SPEC, PRESETS["plan_cvae"], CONV], ids=["cache", "plan", "conv"])
 def test_the_step_and_the_sampler_lower_for_accelerators_with_no_host_calls(spec, platform):
     model = build(spec, Execution.for_platform(platform, "bfloat16"))
-    state = jax.eval_shape(lambda: initial_state(spec, TRAIN))
-    choose = Chooser.of(Decoding(temperature=1, top_k=5, top_p=0.9, block_ngrams=3, max_tokens=6))
-    shapes = (8, 7), (8, 3), (8, 5, 7), (8, 5)
+    state = state_of(random_params(spec))
+    choose = token_sampler(temperature=1, top_k=5, top_p=0.9, block_ngrams=3, max_tokens=6)
+    shapes = (8, 7), (8, 3), (8, 5, 7), (8, 5, 1)
     prompts = devices.split(Prompts(*(np.ones(shape, np.int32) for shape in shapes)))
     for program, arguments in (
-        (make_train_step(model, TRAIN), (state, feed(spec).training(0))),
+        (make_train_step(model, TRAIN), (state, loader(spec).training(0))),
         (make_sampler(model), ((state.params, choose), prompts)),
     ):
-        exported = jax.export.export(jax.jit(program), platforms=[platform])(*arguments)
-        assert exported.platforms == (platform,)
-        assert "bf16" in exported.mlir_module()
-        assert "callback" not in exported.mlir_module()
+        text = jax.jit(program).trace(*arguments).lower(lowering_platforms=(platform,)).as_text()
+        assert not host_calls(text)
+        # The products with the most arithmetic, those of the output layer, take bfloat16.
+        assert re.search(r"dot_general.*: \(tensor<[\dx]*xbf16>, tensor<23x\d+xbf16>\)", text)
+
+
+def host_calls(text):
+    return re.findall(r"callback|stablehlo\.(?:send|recv|infeed|outfeed)", text)
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_a_host_call_would_be_seen(platform):
+    traced = jax.jit(lambda x: jax.pure_callback(np.sin, x, x)).trace(np.ones(2, np.float32))
+    assert host_calls(traced.lower(lowering_platforms=(platform,)).as_text())

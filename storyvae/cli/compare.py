@@ -8,9 +8,9 @@ figures. A system is a file of stories, or the scores that `evaluate --out` kept
 from absl import flags
 from etils import epath
 
-from storyvae import files
 from storyvae.cli import common, scoring
 from storyvae.errors import UserError
+from storyvae.storage import files
 
 _FORMATS = "terminal", "markdown", "csv", "latex"
 

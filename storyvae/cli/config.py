@@ -10,11 +10,16 @@ from absl import flags
 from ml_collections import ConfigDict, config_flags
 
 from storyvae.errors import UserError
-from storyvae.spec import AnySpec, Decoding, Execution, TrainSpec, model_spec
+from storyvae.models.interface import NetworkSpec
+from storyvae.models.registry import model_spec
+from storyvae.spec.decoding import Decoding
+from storyvae.spec.execution import Execution
+from storyvae.spec.training import TrainSpec
+from storyvae.storage.migrations import with_family
 
 
 class Specs(NamedTuple):
-    model: AnySpec
+    model: NetworkSpec
     train: TrainSpec
     execution: Execution
     decoding: Decoding
@@ -59,7 +64,8 @@ def specs(config: ConfigDict, platform: str) -> Specs:
         execution = dataclasses.replace(
             Execution.for_platform(platform, config.precision), **chosen
         )
-        model, decoding = model_spec(dict(config.model)), Decoding(**config.get("decoding", {}))
+        model = model_spec(**with_family(dict(config.model)))
+        decoding = Decoding(**config.get("decoding", {}))
         return Specs(model, TrainSpec(**config.train), execution, decoding)
     except (TypeError, AttributeError) as error:
         raise UserError(

@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING
 from absl import flags
 
 import storyvae
-from storyvae import files
 from storyvae.cli import common, scoring
 from storyvae.errors import UserError
-from storyvae.spec import MAX_DRAWS, MAX_SEED, Execution
+from storyvae.spec.checks import MAX_DRAWS, MAX_SEED
+from storyvae.spec.execution import Execution
+from storyvae.storage import files
 
 if TYPE_CHECKING:
     from storyvae.evaluation.results import Result
@@ -80,27 +81,27 @@ def run(values: flags.FlagValues) -> None:
 def _add_model_scores(result: "Result", references: "References", values: flags.FlagValues) -> None:
     import jax
 
-    from storyvae.evaluation.likelihood import Examiner, read_cloze
+    from storyvae.evaluation.likelihood import Evaluator, read_cloze
     from storyvae.evaluation.systems import fingerprint
-    from storyvae.models.folder import SHIPPED_MODEL, read_model
     from storyvae.runtime import startup
+    from storyvae.storage.model_folder import SHIPPED_MODEL, read_model
 
     pairs = read_cloze(values.cloze, values.encoding) if values.cloze else []
     startup.cache_compiled_programs()
     saved = read_model(SHIPPED_MODEL if values.model == "shipped" else values.model)
-    examiner = Examiner(saved, Execution.for_platform(jax.default_backend()), values.seed)
+    evaluator = Evaluator(saved, Execution.for_platform(jax.default_backend()), values.seed)
     rows = list(references.rows.values())[: values.limit or None]
-    examiner.add_to(result, rows, values.draws)
+    evaluator.add_to(result, rows, values.draws)
     result.training = saved.training
     result.signature |= {
         "scored": f"{len(rows)},{fingerprint(rows)}",
-        "words": str(len(saved.description.vocabulary)),
+        "words": str(len(saved.description.tokenizer.tokens)),
         "z": f"{values.draws}-draws,seed-{values.seed}",
     }
-    if saved.description.spec.planner:
+    if saved.description.spec.traits.has_plan:
         result.signature["keywords"] = "oracle"
     if pairs:
-        result.add({"cloze": examiner.cloze(pairs)})
+        result.add({"cloze": evaluator.cloze(pairs)})
         result.signature["cloze"] = str(len(pairs))
 
 

@@ -19,7 +19,7 @@ def define_flags(values: flags.FlagValues) -> None:
 
 def run(values: flags.FlagValues) -> None:
     common.require(values, "model", "out")
-    from storyvae.models.folder import export_model, read_model
+    from storyvae.storage.model_folder import export_model, read_model
 
     model = read_model(values.model)
     export_model(model, values.out, values.float16)

@@ -16,7 +16,8 @@ from absl import flags
 
 from storyvae.cli import common
 from storyvae.errors import UserError
-from storyvae.spec import DECODINGS, PRECISIONS, Decoding, Execution, Request
+from storyvae.spec.decoding import DECODINGS, Decoding, Request
+from storyvae.spec.execution import PRECISIONS, Execution
 
 _LOG = logging.getLogger(__name__)
 _DECODING_HELP = {
@@ -79,11 +80,12 @@ def run(values: flags.FlagValues) -> None:
     from tqdm import tqdm
 
     from storyvae.data.readers import Row, read_titles
-    from storyvae.models.folder import SHIPPED_MODEL, read_model
-    from storyvae.runtime import checkpoints, devices
-    from storyvae.sampling.narrator import Narrator
+    from storyvae.runtime import devices
+    from storyvae.sampling.generator import Generator
     from storyvae.sampling.output import ResumableOutput
     from storyvae.sampling.prompts import rows_of
+    from storyvae.storage import checkpoints
+    from storyvae.storage.model_folder import SHIPPED_MODEL, read_model
 
     def rows() -> Iterable[Row]:  # Read anew for each pass, so memory does not grow with the file.
         return (
@@ -100,14 +102,14 @@ def run(values: flags.FlagValues) -> None:
         *(values.seed, values.samples, values.batch_size, values.opening, tuple(values.keywords)),
     )
     execution = Execution.for_platform(jax.default_backend(), values.precision)
-    narrator = Narrator(model.description, model.params, execution)
-    count, notice = narrator.check(rows(), request)
+    generator = Generator(model.description, model.params, execution)
+    count, notice = generator.check(rows(), request)
     speaks, total = devices.is_first_host(), count * request.samples
     if notice and speaks:
         _LOG.warning(notice)
 
     if output is None:
-        for batch in narrator.batches(rows(), count, request):
+        for batch in generator.batches(rows(), count, request):
             for story in batch if speaks else ():
                 text = f"Plan: {', '.join(story.plan)}\n{story}" if story.plan else story
                 print(text if total == 1 else f"{story.title}\n{text}\n", flush=True)
@@ -124,7 +126,7 @@ def run(values: flags.FlagValues) -> None:
         bar = stack.enter_context(
             tqdm(initial=done, total=total, unit=" stories", leave=False, disable=None)
         )
-        for batch in narrator.batches(rows(), count, request, skip=done):
+        for batch in generator.batches(rows(), count, request, skip=done):
             if speaks:
                 output.append(batch)
                 bar.update(len(batch))

@@ -16,7 +16,7 @@ from absl import flags
 
 from storyvae.cli import common
 from storyvae.errors import UserError
-from storyvae.spec import MAX_SEED
+from storyvae.spec.checks import MAX_SEED
 
 
 def define_flags(values: flags.FlagValues) -> None:

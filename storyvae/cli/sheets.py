@@ -8,7 +8,7 @@ system's story and another's. Keep key.json from them. `storyvae ratings` reads 
 from absl import flags
 
 from storyvae.cli import common, scoring
-from storyvae.spec import MAX_SEED
+from storyvae.spec.checks import MAX_SEED
 
 
 def define_flags(values: flags.FlagValues) -> None:

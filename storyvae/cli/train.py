@@ -13,6 +13,8 @@ Any field of the config can be set, as in --config.train.steps=1000,
 --print_config lists them all.
 """
 
+import itertools
+
 from absl import flags
 
 from storyvae.cli import common
@@ -52,16 +54,13 @@ def run(values: flags.FlagValues, overrides: list[str]) -> int:
     common.require(values, "data", "workdir")
 
     import jax
-    import numpy as np
 
     from storyvae.data.corpus import Corpus
-    from storyvae.models.folder import SHIPPED_MODEL, read_model
     from storyvae.runtime import devices
-    from storyvae.spec import Request
-    from storyvae.text.display import readable
+    from storyvae.spec.decoding import Request
+    from storyvae.storage.model_folder import SHIPPED_MODEL, read_model
     from storyvae.training.loop import Trainer
     from storyvae.training.start import describe
-    from storyvae.types import UNK
 
     corpus = Corpus.open(values.data)
     common.start_jax(values)
@@ -73,15 +72,15 @@ def run(values: flags.FlagValues, overrides: list[str]) -> int:
     trainer = Trainer(description, train, execution, corpus, values.workdir, source)
 
     def show_samples(params: Params) -> None:
-        from storyvae.sampling.narrator import Narrator
+        from storyvae.sampling.generator import Generator
         from storyvae.sampling.prompts import rows_of
 
-        valid, words = corpus.valid, corpus.vocabulary
-        lines = valid.padded(np.arange(min(_SHOWN_TITLES, valid.size)), valid.shape, len(words))
-        titles = [readable(words.decode(line[line != UNK])) or "?" for line in lines[:, 0]]
+        starts = corpus.valid.story_starts[:-1][:_SHOWN_TITLES]
+        lines = list(itertools.islice(corpus.text("valid"), starts[-1] + 1))
+        titles = [lines[i] for i in starts]
         request = Request(decoding.changed(sentences=min(description.sentences, _SHOWN_SENTENCES)))
-        narrator = Narrator(description, params, execution)
-        for batch in narrator.batches(rows_of(titles), len(titles), request):
+        generator = Generator(description, params, execution)
+        for batch in generator.batches(rows_of(titles), len(titles), request):
             for story in batch if devices.is_first_host() else ():
                 plan = f" [{', '.join(story.plan)}]" if story.plan else ""
                 print(f"  {story.title}{plan}: {story}", flush=True)

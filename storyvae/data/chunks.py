@@ -31,6 +31,7 @@ class Tokenized(NamedTuple):
     tokens: Int[np.ndarray, " tokens"]  # Into `words`.
     line_lengths: Int[np.ndarray, " lines"]
     story_lengths: list[int]  # In lines.
+    text: bytes  # Each title and sentence as it was typed, on a line of its own.
     as_json: bytes  # The lower-cased tokens of the stories, joined by commas.
     digests: list[bytes]  # Of each story's sentences.
     counts: WordCounts  # For training stories only.
@@ -70,6 +71,7 @@ def tokenize_chunk(chunk: Chunk, cut: bool) -> Tokenized:
         tokens=np.fromiter(map(numbers.__getitem__, tokens), np.int32, len(tokens)),
         line_lengths=np.fromiter(map(len, lines), np.int16, len(lines)),
         story_lengths=[len(story) for story in stories],
+        text="".join(line.text + "\n" for story in fitted for line in story).encode(),
         as_json=json.dumps(stories, ensure_ascii=False, check_circular=False)[1:-1]
         .lower()
         .encode(),

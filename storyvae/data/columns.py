@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from storyvae.data.entries import FIRST_SENTENCE, Entry, Reading, one_line
+from storyvae.data.entries import FIRST_SENTENCE, Entry, ReadOptions, one_line
 from storyvae.errors import UserError
 
 # Plain names, the best first.
@@ -24,7 +24,7 @@ def plain(name: str) -> str:
     return re.sub(r"[\W_]", "", name.lower())
 
 
-def known_columns(names: Iterable[str], reading: Reading) -> int:
+def known_columns(names: Iterable[str], reading: ReadOptions) -> int:
     """How many of `names` mean something to us, which tells a header from other lines."""
     chosen = [plain(name) for name in (reading.title_column, reading.story_column) if name]
     known = {*_IDS, *_TITLES, *_STORIES, *chosen}
@@ -45,7 +45,7 @@ class Columns:
     unread: Sequence[int]
 
     @classmethod
-    def find(cls, names: Sequence[str], reading: Reading, where: str) -> "Columns":
+    def find(cls, names: Sequence[str], reading: ReadOptions, where: str) -> "Columns":
         keys = [plain(name) for name in names]
 
         def place(*choices: str) -> int | None:
@@ -104,7 +104,7 @@ class Columns:
         unread = [i for i in range(len(names)) if i not in read]
         return cls(names, id_, title, story, sentences, endings, answer, unread)
 
-    def entry(self, cells: Sequence[Any], number: int, where: str, reading: Reading) -> Entry:
+    def entry(self, cells: Sequence[Any], number: int, where: str, reading: ReadOptions) -> Entry:
         """The story in one row. Without an id, it takes the row's `number`."""
 
         def text(i: int, value: Any) -> str:
@@ -140,7 +140,9 @@ class Columns:
         return Entry.of(id_, cell(self.title), story, where)
 
 
-def entries_of(records: Iterable[tuple[str, dict[str, Any]]], reading: Reading) -> Iterator[Entry]:
+def entries_of(
+    records: Iterable[tuple[str, dict[str, Any]]], reading: ReadOptions
+) -> Iterator[Entry]:
     """The stories in records that each name their own fields, and come with their place."""
     columns = None
     for number, (where, record) in enumerate(records, 1):

@@ -1,18 +1,21 @@
-"""Prepared data: plain arrays of word ids, and the batches cut from them."""
+"""Prepared data: each story's text and word ids, and the batches cut from them."""
 
 import dataclasses
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from etils import epath
 from jaxtyping import Int
 
-from storyvae import files
 from storyvae.errors import UserError
-from storyvae.text.vocabulary import Vocabulary
+from storyvae.storage import files
+from storyvae.storage.records import read_record, read_vocabulary
+from storyvae.text.display import readable
+from storyvae.text.tokenizers.interface import Tokenizer
+from storyvae.text.vocabulary import SPECIALS, Vocabulary
 from storyvae.types import PAD, UNK
 
 
@@ -50,10 +53,6 @@ class Split(NamedTuple):
         ids = np.where(places < ends, self.tokens.take(places, mode="clip"), PAD)
         return np.where(ids < vocab_size, ids, UNK).astype(np.int32)
 
-    def save(self, folder: epath.Path, name: str) -> None:
-        for field, array in self._asdict().items():
-            np.save(folder / f"{name}.{field}.npy", array)
-
 
 @dataclasses.dataclass(frozen=True)
 class Corpus:
@@ -63,6 +62,7 @@ class Corpus:
     train: Split
     valid: Split
     fingerprint: str
+    text_folder: epath.Path | None  # Format 1 kept no text.
 
     @classmethod
     def open(cls, path: str) -> "Corpus":
@@ -72,7 +72,7 @@ class Corpus:
             raise UserError(
                 f"{path} holds no prepared data; make it with `storyvae prepare --out={path}`."
             )
-        fingerprint = files.read_record(folder / "corpus.json", "corpus")["fingerprint"]
+        record = read_record(folder / "corpus.json", "corpus")
         try:
             train, valid = (
                 Split(
@@ -87,15 +87,32 @@ class Corpus:
             raise UserError(
                 f"{path} holds a damaged array; run `storyvae prepare` again."
             ) from None
-        return cls(read_vocabulary(folder), train, valid, fingerprint)
+        text_folder = folder if record["has_text"] else None
+        return cls(read_vocabulary(folder), train, valid, record["fingerprint"], text_folder)
 
+    def text(self, name: str) -> Iterator[str]:
+        """Each line of a split as it was typed, or else as its words spell it."""
+        if self.text_folder:
+            with open(
+                self.text_folder / f"{name}.text.txt", encoding="utf-8", newline="\n"
+            ) as file:
+                yield from (line[:-1] for line in file)
+        else:
+            tokens, starts, _ = getattr(self, name)
+            for start, end in itertools.pairwise(starts):
+                yield readable(self.vocabulary.decode(tokens[start:end].tolist()))
 
-def read_vocabulary(folder: epath.Path) -> Vocabulary:
-    return Vocabulary(files.read_record(folder / "vocabulary.json", "vocabulary")["words"])
-
-
-def write_vocabulary(folder: epath.Path, vocabulary: Vocabulary) -> None:
-    files.write_record(folder / "vocabulary.json", "vocabulary", words=vocabulary.words)
+    def tokenized(self, name: str, tokenizer: Tokenizer) -> tuple[Split, Int[np.ndarray, " ids"]]:
+        """A split, and the tokenizer's id for each of its own. Words are not tokenised again."""
+        split = getattr(self, name)
+        if tokenizer.vocabulary:
+            known = tokenizer.vocabulary.encode(self.vocabulary.words[len(SPECIALS) :])[:-1]
+            return split, np.array([*range(len(SPECIALS)), *known], np.int32)
+        lines = [np.array(tokenizer.encode(line), np.int32) for line in self.text(name)]
+        if len(lines) != len(split.line_starts) - 1:
+            raise UserError(f"{self.text_folder} holds damaged text; run `storyvae prepare` again.")
+        split = Split(np.concatenate(lines), np.cumsum([0, *map(len, lines)]), split.story_starts)
+        return split, np.arange(len(tokenizer.tokens), dtype=np.int32)
 
 
 @functools.lru_cache(maxsize=4)

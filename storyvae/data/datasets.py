@@ -9,13 +9,13 @@ import tensorflow_datasets as tfds
 from tensorflow_datasets.proto import tf_example_pb2
 
 from storyvae.data.columns import entries_of
-from storyvae.data.entries import Entry, Reading
+from storyvae.data.entries import Entry, ReadOptions
 from storyvae.errors import UserError
 
 _BATCH = 512  # Examples a read.
 
 
-def read_dataset(folder: str, split: str, reading: Reading) -> Iterator[Entry]:
+def read_dataset(folder: str, split: str, reading: ReadOptions) -> Iterator[Entry]:
     """The stories of one split, in stored order. A dataset's only split need not be named."""
     try:
         builder = tfds.builder_from_directory(folder)

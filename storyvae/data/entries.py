@@ -29,7 +29,7 @@ class Notes(dict[str, tuple[int, str]]):
 
 
 @dataclasses.dataclass(frozen=True)
-class Reading:
+class ReadOptions:
     """How to read a file, and the notes that reading it leaves."""
 
     encoding: str = "utf-8"
@@ -67,7 +67,7 @@ class Entry(NamedTuple):
         return has_words(self.story if self.is_split else self.story.replace("<newline>", ""))
 
 
-def tidied(entry: Entry, reading: Reading) -> Entry:
+def tidied(entry: Entry, reading: ReadOptions) -> Entry:
     """Settles the title: the opening sentence if that was asked for, and without Reddit's tags."""
     if reading.title_column == FIRST_SENTENCE:
         title, *rest = entry.sentences() or [""]

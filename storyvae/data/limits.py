@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from storyvae.data.entries import Entry, Notes
 from storyvae.errors import UserError
-from storyvae.spec import MAX_LINE_TOKENS
+from storyvae.spec.checks import MAX_LINE_TOKENS
 from storyvae.text.tokens import split_words
 
 MAX_LINE_CHARACTERS = 2000

@@ -12,10 +12,8 @@ from typing import Any, NamedTuple, TypeVar
 from etils import epath
 from tqdm import tqdm
 
-from storyvae import files
 from storyvae.data.chunks import Chunk, chunks_of, tokenize_chunk
-from storyvae.data.corpus import write_vocabulary
-from storyvae.data.entries import Entry, Notes, Reading, has_words
+from storyvae.data.entries import Entry, Notes, ReadOptions, has_words
 from storyvae.data.holdout import hold_out, title_key
 from storyvae.data.limits import checked_lines, looks_too_long
 from storyvae.data.packing import Numbering, SplitWriter
@@ -23,6 +21,8 @@ from storyvae.data.readers import read_entries
 from storyvae.data.textfiles import FAIRSEQ_NAME, without_partners
 from storyvae.data.workers import parallel_map
 from storyvae.errors import UserError
+from storyvae.storage import files
+from storyvae.storage.records import write_record, write_vocabulary
 from storyvae.text.vocabulary import SPECIALS, Vocabulary, WordCounts
 
 SPLITS = ("train", "valid", "test")
@@ -57,7 +57,7 @@ def prepare(
     cut: bool = False,
 ) -> dict[str, Any]:
     """Writes the folder `out`, and returns what its corpus.json records."""
-    reading = Reading(encoding, title_column, story_column)
+    reading = ReadOptions(encoding, title_column, story_column)
     cut = cut or _is_writingprompts(sources)
     with files.new_folder(out) as folder, tempfile.TemporaryDirectory(dir=folder) as scratch:
         surveys = {name: _survey(name, paths, reading, cut) for name, paths in sources.items()}
@@ -86,7 +86,7 @@ def prepare(
                 for what, (count, where) in reading.notes.items()
             ],
         }
-        files.write_record(folder / "corpus.json", "corpus", **record)
+        write_record(folder / "corpus.json", "corpus", **record, has_text=True)
     return record
 
 
@@ -98,7 +98,7 @@ def _progress(items: Iterable[Item] | None, what: str, total: int | None = None)
     return tqdm(items, what, total, leave=False, unit=" stories", disable=None)
 
 
-def _usable(paths: Sequence[str], reading: Reading) -> Iterator[Entry]:
+def _usable(paths: Sequence[str], reading: ReadOptions) -> Iterator[Entry]:
     """The stories that have both a title and a text."""
     for path in without_partners(paths):
         usable, lack = False, ""
@@ -115,7 +115,7 @@ def _usable(paths: Sequence[str], reading: Reading) -> Iterator[Entry]:
             )
 
 
-def _survey(name: str, paths: Sequence[str], reading: Reading, cut: bool) -> _Survey:
+def _survey(name: str, paths: Sequence[str], reading: ReadOptions, cut: bool) -> _Survey:
     keys: list[str] = []
     ids, is_split = set(), True
     for entry in _progress(_usable(paths, reading), f"Checking {name}"):
@@ -139,7 +139,7 @@ def _parts(surveys: Mapping[str, _Survey], seed: int) -> dict[str, _Part]:
 def _build(
     sources: Mapping[str, Sequence[str]],
     surveys: Mapping[str, _Survey],
-    reading: Reading,
+    reading: ReadOptions,
     folder: str,
 ) -> Any:
     """Reads the files again, into a TFDS dataset from which any story can be fetched."""

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from storyvae.data import tables, textfiles
-from storyvae.data.entries import Entry, Reading, tidied
+from storyvae.data.entries import Entry, ReadOptions, tidied
 from storyvae.errors import UserError
 
 
@@ -27,7 +27,7 @@ def read_stories(
     story_column: str | None = None,
 ) -> Iterator[Row]:
     """Each story, uncut, with one sentence or more."""
-    for entry in read_entries(path, Reading(encoding, title_column, story_column)):
+    for entry in read_entries(path, ReadOptions(encoding, title_column, story_column)):
         if not (sentences := entry.sentences()):
             raise UserError(f"{entry.where} has no story; fill it in, or remove the row.")
         yield Row(entry.id, entry.title, tuple(sentences), entry.where)
@@ -41,11 +41,11 @@ def read_titles(
     story_column: str | None = None,
 ) -> Iterator[Row]:
     """The titles in any file of stories, with the same ids, or in a list with one a line."""
-    reading = Reading(encoding, title_column, story_column, titles_only=True)
+    reading = ReadOptions(encoding, title_column, story_column, titles_only=True)
     return (Row(entry.id, entry.title, (), entry.where) for entry in read_entries(path, reading))
 
 
-def read_entries(path: str, reading: Reading) -> Iterator[Entry]:
+def read_entries(path: str, reading: ReadOptions) -> Iterator[Entry]:
     entry = None
     for entry in _read_layout(path, reading):
         yield tidied(entry, reading)
@@ -54,7 +54,7 @@ def read_entries(path: str, reading: Reading) -> Iterator[Entry]:
         raise UserError(f"{path} holds no {what}; give a file with at least one.")
 
 
-def _read_layout(path: str, reading: Reading) -> Iterator[Entry]:
+def _read_layout(path: str, reading: ReadOptions) -> Iterator[Entry]:
     folder, _, split = (path, "", "") if os.path.exists(path) else path.rpartition(":")
     if os.path.isfile(os.path.join(folder, "dataset_info.json")) and folder:
         from storyvae.data.datasets import read_dataset  # TFDS takes seconds to import.

@@ -6,11 +6,11 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from storyvae import files
 from storyvae.data.columns import plain
 from storyvae.data.entries import Entry
 from storyvae.data.lines import read_lines
 from storyvae.errors import UserError
+from storyvae.storage.migrations import VERSIONS, NewerFormatError, migrate
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -51,7 +51,7 @@ class Story:
 def to_line(story: Story) -> str:
     record = dataclasses.asdict(story) | {
         "story": story.story,
-        "version": files.VERSIONS["stories"],
+        "version": VERSIONS["stories"],
     }
     return json.dumps(record) + "\n"
 
@@ -64,12 +64,13 @@ def read_story_file(path: str, encoding: str = "utf-8") -> Iterator[tuple[str, S
             continue
         try:
             record = {plain(key): value for key, value in json.loads(line).items()}
-            version, story = int(record.get("version", 1)), _story_of(record)
+            story = _story_of(migrate(record, "stories", int(record.get("version", 1)), where))
+        except NewerFormatError:
+            raise
         except (ValueError, KeyError, TypeError, AttributeError, OverflowError):
             raise UserError(
                 f'{where} is not a story; a line must be JSON like {{"id": "1", "story": "..."}}.'
             ) from None
-        files.check_version(where, "stories", version)
         yield where, story
 
 

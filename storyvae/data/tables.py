@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeAlias
 
 from storyvae.data.columns import Columns, known_columns, plain
-from storyvae.data.entries import Entry, Notes, Reading
+from storyvae.data.entries import Entry, Notes, ReadOptions
 from storyvae.data.lines import read_lines
 from storyvae.errors import UserError
 
@@ -20,7 +20,7 @@ _LONGEST_CELL = 2**24
 Rows: TypeAlias = Iterator[tuple[str, list[str]]]  # Each row's place, and its cells.
 
 
-def read_table(path: str, reading: Reading) -> Iterator[Entry]:
+def read_table(path: str, reading: ReadOptions) -> Iterator[Entry]:
     names, rows = read_rows(path, reading, lambda names: known_columns(names, reading))
     if names:
         columns = Columns.find(names, reading, path)
@@ -29,7 +29,7 @@ def read_table(path: str, reading: Reading) -> Iterator[Entry]:
 
 
 def read_rows(
-    path: str, reading: Reading, known: Callable[[list[str]], int]
+    path: str, reading: ReadOptions, known: Callable[[list[str]], int]
 ) -> tuple[list[str], Rows]:
     """The header, which is the line with the most `known` names, and the rows below it."""
     lines = read_lines(path, reading.encoding)

@@ -7,14 +7,14 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from storyvae.data.columns import entries_of
-from storyvae.data.entries import Entry, Reading
+from storyvae.data.entries import Entry, ReadOptions
 from storyvae.data.lines import read_lines
 from storyvae.errors import UserError
 
 FAIRSEQ_NAME = re.compile(r"\.wp_(?:source|target)(?=(?:\.gz)?$)")
 
 
-def _filled_lines(path: str, reading: Reading) -> Iterator[tuple[str, str]]:
+def _filled_lines(path: str, reading: ReadOptions) -> Iterator[tuple[str, str]]:
     for number, line in enumerate(read_lines(path, reading.encoding), 1):
         if line.strip():
             yield f"{path}, line {number}", line
@@ -22,12 +22,12 @@ def _filled_lines(path: str, reading: Reading) -> Iterator[tuple[str, str]]:
             reading.notes.add("blank rows skipped", f"{path}, line {number}")
 
 
-def read_title_list(path: str, reading: Reading) -> Iterator[Entry]:
+def read_title_list(path: str, reading: ReadOptions) -> Iterator[Entry]:
     for number, (where, line) in enumerate(_filled_lines(path, reading), 1):
         yield Entry.of(str(number), line, "", where)
 
 
-def read_json_lines(path: str, reading: Reading) -> Iterator[Entry]:
+def read_json_lines(path: str, reading: ReadOptions) -> Iterator[Entry]:
     records = ((where, _json_object(line, where)) for where, line in _filled_lines(path, reading))
     return entries_of(records, reading)
 
@@ -45,11 +45,11 @@ def _json_object(line: str, where: str) -> dict[str, Any]:
     return record
 
 
-def is_plan_and_write(path: str, reading: Reading) -> bool:
+def is_plan_and_write(path: str, reading: ReadOptions) -> bool:
     return "<EOT>" in next(filter(str.strip, read_lines(path, reading.encoding)), "")
 
 
-def read_plan_and_write(path: str, reading: Reading) -> Iterator[Entry]:
+def read_plan_and_write(path: str, reading: ReadOptions) -> Iterator[Entry]:
     """Lines of the form: title <EOT> keywords <EOL> </s> sentence </s> sentence."""
     for number, (where, line) in enumerate(_filled_lines(path, reading), 1):
         title, found, rest = line.partition("<EOT>")
@@ -71,7 +71,7 @@ def without_partners(paths: Sequence[str]) -> list[str]:
     ]
 
 
-def read_fairseq(path: str, reading: Reading) -> Iterator[Entry]:
+def read_fairseq(path: str, reading: ReadOptions) -> Iterator[Entry]:
     """Either file of a pair names both. Line n of the source is the prompt of line n's story."""
     source, target = (FAIRSEQ_NAME.sub(f".wp_{side}", path) for side in ("source", "target"))
     prompts = read_lines(source, reading.encoding)

@@ -11,8 +11,8 @@ import zlib
 
 from tqdm import tqdm
 
-from storyvae import files
 from storyvae.errors import UserError
+from storyvae.storage import files
 
 URL = "https://dl.fbaipublicfiles.com/fairseq/data/writingPrompts.tar.gz"
 _SPLITS = ("train", "valid", "test")

@@ -7,20 +7,21 @@ import numpy as np
 from numpy.typing import ArrayLike
 from tqdm import tqdm
 
-from storyvae.data.entries import Entry, Reading
+from storyvae.data.entries import Entry, ReadOptions
 from storyvae.data.readers import Row, read_entries
 from storyvae.data.stories import Story
 from storyvae.errors import UserError
 from storyvae.evaluation.results import Result
 from storyvae.metrics import latent, resampling
 from storyvae.metrics.resampling import Values
-from storyvae.models.build import build
-from storyvae.models.folder import SavedModel
-from storyvae.probing.encoded import Encoded, Encoder
-from storyvae.probing.rewriter import Rewriter
-from storyvae.probing.scorer import Scored, Scorer, in_units_of
-from storyvae.runtime import devices
-from storyvae.spec import Decoding, Execution
+from storyvae.probing.rewriter import fill_gaps
+from storyvae.probing.scorer import score_stories
+from storyvae.probing.scores import StoryScores, in_units_of
+from storyvae.sampling.encoding import EncodedStory, StoryEncoder
+from storyvae.sampling.generator import Generator
+from storyvae.spec.decoding import Decoding
+from storyvae.spec.execution import Execution
+from storyvae.storage.model_folder import SavedModel
 from storyvae.types import EOS, UNK
 
 _RIVAL_TITLES = 9
@@ -28,7 +29,7 @@ _RIVAL_TITLES = 9
 
 def read_cloze(path: str, encoding: str) -> list[tuple[Entry, Entry]]:
     """Each story with its right ending, and with its wrong one."""
-    readings = [Reading(encoding, needs_title=False, wrong_endings=x) for x in (False, True)]
+    readings = [ReadOptions(encoding, needs_title=False, wrong_endings=x) for x in (False, True)]
     pairs = list(zip(*(read_entries(path, reading) for reading in readings), strict=True))
     if all(right == wrong for right, wrong in pairs):
         raise UserError(
@@ -37,13 +38,11 @@ def read_cloze(path: str, encoding: str) -> list[tuple[Entry, Entry]]:
     return pairs
 
 
-class Examiner:
+class Evaluator:
     def __init__(self, saved: SavedModel, execution: Execution, seed: int) -> None:
         self._description, self._seed = saved.description, seed
-        model, params = build(saved.description.spec, execution), devices.replicate(saved.params)
-        self._encoder = Encoder(saved.description)
-        self._scorer = Scorer(saved.description, model, params)
-        self._rewriter = Rewriter(saved.description, model, params)
+        self._generator = Generator(saved.description, saved.params, execution)
+        self._encoder = StoryEncoder(saved.description)
 
     def add_to(self, result: Result, rows: Sequence[Row], draws: int) -> None:
         rows = sorted(rows, key=lambda row: len(row.sentences))  # So that batches are full.
@@ -58,7 +57,7 @@ class Examiner:
         )
         unknown = sum(line.count(UNK) for story in stories for line in story.lines)
         result.scores["unknown_words"] = 100 * unknown / sum(tokens)
-        if self._description.spec.latent_size:
+        if self._description.spec.traits.latent_size:
             self._add_latent_use(result, stories, scored)
             result.add(self._recovery(stories, scored))
         result.add(self._title_ranking(rows, stories))
@@ -75,7 +74,7 @@ class Examiner:
         return 100 * _pooled(right > wrong, 1)
 
     def _add_latent_use(
-        self, result: Result, stories: Sequence[Encoded], scored: Sequence[Scored]
+        self, result: Result, stories: Sequence[EncodedStory], scored: Sequence[StoryScores]
     ) -> None:
         at_prior = self._score(stories, "the prior", at_prior=True)
         gaps = [(s.words.mean(0) - p.words).sum() for s, p in zip(scored, at_prior, strict=True)]
@@ -92,7 +91,9 @@ class Examiner:
             "active_units": latent.active_units(means),
         }
 
-    def _recovery(self, stories: Sequence[Encoded], scored: Sequence[Scored]) -> dict[str, Values]:
+    def _recovery(
+        self, stories: Sequence[EncodedStory], scored: Sequence[StoryScores]
+    ) -> dict[str, Values]:
         """The share of a sentence's tokens that greedy decoding writes, from each Gaussian's mean.
 
         Each story gives one sentence, taking the positions in turn. Its context is the true one.
@@ -107,12 +108,16 @@ class Examiner:
             means = [
                 getattr(s, side).mean[: len(g.lines)] for s, g in zip(scored, gapped, strict=True)
             ]
-            written = zip(self._rewriter(gapped, means, decoding, self._seed), lost, strict=True)
+            written = zip(
+                fill_gaps(self._generator, gapped, means, decoding, self._seed), lost, strict=True
+            )
             found = [(_words(story.lines[-1]) & _words(line)).total() for story, line in written]
             shares[f"recovery_{side}"] = 100 * _pooled(found, [len(line) - 1 for line in lost])
         return shares
 
-    def _title_ranking(self, rows: Sequence[Row], stories: Sequence[Encoded]) -> dict[str, Values]:
+    def _title_ranking(
+        self, rows: Sequence[Row], stories: Sequence[EncodedStory]
+    ) -> dict[str, Values]:
         """How often a story's bound is higher under its title than under nine others. Ties lose.
 
         Titles count as different if the model reads them differently. Too few give no score.
@@ -125,7 +130,7 @@ class Examiner:
             drawn = (keys[i] for i in rng.choice(len(keys), _RIVAL_TITLES + 1, replace=False))
             rivals.append([titles[key] for key in drawn if key != tuple(story.title)])
 
-        def bounds(some: Sequence[Encoded], label: str) -> list[float]:
+        def bounds(some: Sequence[EncodedStory], label: str) -> list[float]:
             return [s.bound.sum() for s in self._score(some, label)]
 
         others = [
@@ -140,13 +145,13 @@ class Examiner:
         ]
         return {"title_ranking": 100 * _pooled(bounds(stories, "titles") > np.max(others, 0), 1)}
 
-    def _encode(self, title: str, sentences: Sequence[str], where: str) -> Encoded:
+    def _encode(self, title: str, sentences: Sequence[str], where: str) -> EncodedStory:
         return self._encoder(Story(title=title, sentences=tuple(sentences)), f"{where}: ")
 
     def _score(
-        self, stories: Sequence[Encoded], label: str, draws: int = 1, at_prior: bool = False
-    ) -> list[Scored]:
-        scored = self._scorer.score(stories, draws, self._seed, at_prior)
+        self, stories: Sequence[EncodedStory], label: str, draws: int = 1, at_prior: bool = False
+    ) -> list[StoryScores]:
+        scored = score_stories(self._generator, stories, draws, self._seed, at_prior)
         return list(tqdm(scored, label, len(stories), leave=False, unit=" stories", disable=None))
 
 

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from etils import epath
 
-from storyvae import files
 from storyvae.data.columns import plain
-from storyvae.data.entries import Reading
+from storyvae.data.entries import ReadOptions
 from storyvae.data.tables import read_rows
 from storyvae.errors import UserError
 from storyvae.evaluation.sheets import CRITERIA, KEY, PROTOCOLS, Protocol
 from storyvae.metrics import resampling
 from storyvae.metrics.agreement import krippendorff_alpha
+from storyvae.storage.records import read_record
 
 _LOG = logging.getLogger(__name__)
 _COLUMNS = ("item", *CRITERIA)
@@ -34,7 +34,7 @@ def summary(folder: str, encoding: str) -> dict[str, Any]:
     """Each system's mean, or the first one's win rate against it, and the raters' agreement."""
     if not os.path.exists(path := os.path.join(folder, KEY)):
         raise UserError(f"{folder} has no {KEY}; name the folder that `storyvae sheets` wrote.")
-    key = files.read_record(epath.Path(path), "sheets")
+    key = read_record(epath.Path(path), "sheets")
     if not {"protocol", "systems", "sheets"} <= key.keys():
         raise UserError(f"{path} is damaged; restore it, or run the same `storyvae sheets` again.")
     first, *others = key["systems"]
@@ -91,7 +91,7 @@ def _answers(
 ) -> Iterator[tuple[str, str, int]]:
     """Each filled cell's item and criterion, and its place among the protocol's answers."""
     names, rows = read_rows(
-        path, Reading(encoding), lambda names: len({*map(plain, names)} & {*_COLUMNS})
+        path, ReadOptions(encoding), lambda names: len({*map(plain, names)} & {*_COLUMNS})
     )
     keys, seen = [plain(name) for name in names], set()
     for column in _COLUMNS:

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from etils import epath
 
-from storyvae import files
 from storyvae.errors import UserError
 from storyvae.metrics import resampling
 from storyvae.metrics.resampling import Values
+from storyvae.storage.records import read_record, write_record
 
 # For scores that start so, the parts of two signatures that must agree for them to compare.
 _DEPENDS_ON = {
@@ -70,11 +70,11 @@ class Result:
 
     def write(self, path: str) -> None:
         draws = {key: " ".join(f"{x:.3g}" for x in values) for key, values in self.draws.items()}
-        files.write_record(epath.Path(path), "scores", **vars(self) | {"draws": draws})
+        write_record(epath.Path(path), "scores", **vars(self) | {"draws": draws})
 
     @classmethod
     def read(cls, path: str, name: str) -> "Result":
-        record = files.read_record(epath.Path(path), "scores")
+        record = read_record(epath.Path(path), "scores")
         try:
             draws = {key: np.array(text.split(), float) for key, text in record["draws"].items()}
             record.update(name=name, draws=draws)

@@ -5,11 +5,12 @@ import random
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from storyvae import files
 from storyvae.data.tables import as_text
 from storyvae.errors import UserError
 from storyvae.evaluation.systems import System
 from storyvae.evaluation.uniform import Speller
+from storyvae.storage import files
+from storyvae.storage.records import write_record
 
 CRITERIA = {
     "readability": "is the story grammatical?",
@@ -80,9 +81,7 @@ def write_sheets(systems: Sequence[System], study: Study, out: str) -> tuple[int
                     sheet[code] = [row.id, *sides]
                     texts = (" ".join(words[name, row.id][: study.words]) for name in sides)
                     writer.writerow(map(as_text, (code, row.title, *texts, *[""] * len(CRITERIA))))
-        files.write_record(
-            folder / KEY, "sheets", **study._asdict(), systems=[*stories], sheets=key
-        )
+        write_record(folder / KEY, "sheets", **study._asdict(), systems=[*stories], sheets=key)
         questions = "".join(f"- {name}: {question}\n" for name, question in CRITERIA.items())
         files.write_text(
             folder / "instructions.txt",

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from storyvae.data.entries import Entry, Reading, tidied
+from storyvae.data.entries import Entry, ReadOptions, tidied
 from storyvae.data.lines import read_lines
 from storyvae.data.readers import Row, read_entries, read_stories
 from storyvae.data.stories import Story, read_story_file
@@ -73,7 +73,7 @@ def read_system(name: str, path: str, references: References) -> System:
     if not first_line:
         raise UserError(f"{path} holds no stories; write some with `storyvae generate --out`.")
     if re.search(r"(?i)\.[ct]sv(\.gz)?$", path):
-        reading = Reading(references.encoding, needs_title=False)
+        reading = ReadOptions(references.encoding, needs_title=False)
         found = [(entry.where, _story(entry)) for entry in read_entries(path, reading)]
         for what in (what for what in reading.notes if what.endswith("not read")):
             _LOG.warning("%s: %s.", path, what)
@@ -87,7 +87,7 @@ def read_system(name: str, path: str, references: References) -> System:
     for where, story in found:
         if (row := references.rows.get(story.id)) is None:
             raise UserError(f"{where}: the id {story.id!r} is not in {references.path}; {fix}.")
-        title = tidied(Entry.of("", story.title, "", where), Reading()).title
+        title = tidied(Entry.of("", story.title, "", where), ReadOptions()).title
         if title not in ("", row.title) and tokenize(title) != tokenize(row.title):
             raise UserError(
                 f"{where}: the title of id {story.id!r} is {story.title[:60]!r}, and "

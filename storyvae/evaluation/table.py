@@ -35,7 +35,7 @@ _LATEX |= {"<": "$<$", ">": "$>$", "|": "$|$", "±": r"$\pm$", "\\": r"$\backsla
 _LATEX |= {"^": r"\^{}", "~": r"\~{}"}
 
 
-class Cell(NamedTuple):
+class TableCell(NamedTuple):
     value: float | None
     margin: float | None
     p: float | None
@@ -65,7 +65,7 @@ class Table:
         self.names = [" ".join(result.name.split()) for result in results]
         self.rows = [
             [
-                Cell(
+                TableCell(
                     r.scores.get(key), r.margin(key), None if r is first else r.p_value(first, key)
                 )
                 for key in self.keys
@@ -133,7 +133,7 @@ class Table:
         def escape(text: str) -> str:
             return "".join(_LATEX.get(mark, mark) for mark in text)
 
-        def show(c: Cell) -> str:
+        def show(c: TableCell) -> str:
             if c.margin is None:
                 return c.figure
             return rf"${c.figure}_{{\pm {c.margin:.2f}}}^{{{c.stars}}}$"
@@ -161,6 +161,8 @@ class Table:
             f"<p><code>{html.escape(self.signature)}</code></p>"
         )
 
-    def _lines(self, escape: Callable[[str], str], show: Callable[[Cell], str]) -> list[list[str]]:
+    def _lines(
+        self, escape: Callable[[str], str], show: Callable[[TableCell], str]
+    ) -> list[list[str]]:
         rows = zip(self.names, self.rows, strict=True)
         return [self.headings, *([escape(name), *map(show, row)] for name, row in rows)]

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-import storyvae
 from storyvae.evaluation.results import Result
 from storyvae.evaluation.systems import System, fingerprint
 from storyvae.evaluation.training_set import TrainingSet
 from storyvae.metrics import overlap, repetition, resampling
 from storyvae.metrics.grams import ORDERS, grams_of
 from storyvae.text.tokens import tokenize
+from storyvae.version import __version__
 
 _EXAMPLES = 10
 
@@ -42,7 +42,7 @@ def score_text(system: System, training: TrainingSet | None = None) -> Result:
         "empty_stories": int((lengths == 0).sum()),
     }
     result.signature = {
-        "storyvae": storyvae.__version__,
+        "storyvae": __version__,
         "references": fingerprint(system.references),
         "titles": str(len(each)),
         "stories": str(len(stories)),

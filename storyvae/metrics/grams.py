@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 from scipy import sparse
 
-from storyvae.metrics.resampling import Kept, Values
+from storyvae.metrics.resampling import Resamples, Values
 
 Sentences: TypeAlias = Sequence[Sequence[str]]  # One story's tokens.
 ORDERS = (1, 2, 3, 4)
@@ -36,7 +36,7 @@ class Grams(NamedTuple):
         shape = self.number.max(initial=0) + 1, stories
         return sparse.csr_array((np.ones(len(self.story)), (self.number, self.story)), shape)
 
-    def distinct_share(self, kept: Kept) -> Values:
+    def distinct_share(self, kept: Resamples) -> Values:
         """Different n-grams over all n-grams, pooled over the kept stories."""
         holders, columns = self.counts(kept.shape[1]) > 0, kept.T.astype(np.float32, order="C")
         spread = np.diff(holders.indptr)  # Most n-grams are in one story, and simply add up.

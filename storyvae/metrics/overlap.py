@@ -6,13 +6,15 @@ import numpy as np
 from jaxtyping import Int, UInt64
 
 from storyvae.metrics.grams import Sentences, grams_of
-from storyvae.metrics.resampling import Kept, Values, ratio
+from storyvae.metrics.resampling import Resamples, Values, ratio
 
 COPIED_TOKENS = 8
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
-def bleu(stories: Sequence[Sentences], references: Sequence[Sentences], kept: Kept) -> list[Values]:
+def bleu(
+    stories: Sequence[Sentences], references: Sequence[Sentences], kept: Resamples
+) -> list[Values]:
     """BLEU-1 to BLEU-4: cumulative, corpus-level, unsmoothed, with one reference a story."""
     count, grams = len(stories), grams_of([*stories, *references])
     written, expected = grams[1].per_story(2 * count).reshape(2, count)
@@ -29,7 +31,7 @@ def bleu(stories: Sequence[Sentences], references: Sequence[Sentences], kept: Ke
 Stream = tuple[Int[np.ndarray, " tokens"], Int[np.ndarray, " tokens"]]  # Word ids; their stories.
 
 
-def copied(written: Stream, training: Iterable[Stream], kept: Kept) -> Values:
+def copied(written: Stream, training: Iterable[Stream], kept: Resamples) -> Values:
     """The share of written 8-grams that a training story holds. Training may come in pieces."""
     hashes, story = _long_grams(*written)
     wanted, places = np.unique(hashes, return_inverse=True)
@@ -56,7 +58,7 @@ def _long_grams(
 
 
 def keyword_use(
-    stories: Sequence[Sentences], plans: Sequence[Sentences], kept: Kept
+    stories: Sequence[Sentences], plans: Sequence[Sentences], kept: Resamples
 ) -> dict[str, Values]:
     """The share of keywords, each a run of tokens, in their own sentence and anywhere."""
 

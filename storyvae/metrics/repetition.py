@@ -3,12 +3,12 @@
 import numpy as np
 
 from storyvae.metrics.grams import Grams
-from storyvae.metrics.resampling import Kept, Values, ratio
+from storyvae.metrics.resampling import Resamples, Values, ratio
 
 POSITIONS = 10  # Later sentences count in the overall scores alone.
 
 
-def between_stories(trigrams: Grams, kept: Kept) -> dict[str, Values]:
+def between_stories(trigrams: Grams, kept: Resamples) -> dict[str, Values]:
     """1 - different trigrams over all trigrams: for whole stories, and at each position."""
 
     def repeated(some: Grams) -> Values:
@@ -22,7 +22,7 @@ def between_stories(trigrams: Grams, kept: Kept) -> dict[str, Values]:
     }
 
 
-def inside_stories(trigrams: Grams, kept: Kept) -> dict[str, Values]:
+def inside_stories(trigrams: Grams, kept: Resamples) -> dict[str, Values]:
     """The share of a sentence's trigrams that an earlier sentence holds, averaged over those.
 
     A first sentence has no score, nor has one too short for a trigram.
@@ -46,7 +46,7 @@ def inside_stories(trigrams: Grams, kept: Kept) -> dict[str, Values]:
     }
 
 
-def repeated_trigrams(trigrams: Grams, kept: Kept) -> Values:
+def repeated_trigrams(trigrams: Grams, kept: Resamples) -> Values:
     """Plan-and-Write's script: 1 - different over all trigrams of a story's sentences, averaged."""
     counts = trigrams.only(trigrams.sentence >= 0).counts(kept.shape[1])
     different, totals = (counts > 0).sum(0), counts.sum(0)

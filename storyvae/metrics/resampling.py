@@ -2,7 +2,7 @@
 
 Drawing with replacement would repeat stories, and so lower every distinct score. Each draw here
 keeps a random half instead: the mean of a half varies over the draws as much as the mean of the
-whole varies over test sets. A metric takes a `Kept`, and gives a value for each of its rows.
+whole varies over test sets. A metric takes a `Resamples`, and gives a value for each of its rows.
 """
 
 import math
@@ -12,14 +12,14 @@ from typing import TypeAlias
 import numpy as np
 from jaxtyping import Float
 
-Kept: TypeAlias = Float[np.ndarray, "R stories"]  # 1 where a row counts a story, and else 0.
+Resamples: TypeAlias = Float[np.ndarray, "R stories"]  # 1 where a row counts a story, and else 0.
 Values: TypeAlias = Float[np.ndarray, " R"]
 
 DRAWS = 200
 FEWEST_TITLES = 10
 
 
-def halves(count: int) -> Kept:
+def halves(count: int) -> Resamples:
     """A row that keeps everything, then the draws if there is enough to draw from.
 
     They depend on the count alone, so systems that were scored apart can be paired.
@@ -30,7 +30,7 @@ def halves(count: int) -> Kept:
 
 
 def ratio(
-    kept: Kept, part: Float[np.ndarray, " stories"], whole: Float[np.ndarray, "..."]
+    kept: Resamples, part: Float[np.ndarray, " stories"], whole: Float[np.ndarray, "..."]
 ) -> Values:
     """One sum over another. A share of nothing is 0."""
     totals = kept @ np.broadcast_to(whole, len(part))

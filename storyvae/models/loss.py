@@ -5,9 +5,10 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from storyvae.models.build import Model
-from storyvae.models.forcing import Dropout, Stories, flatten_rows
-from storyvae.nn.softmax import Shortlist, cross_entropy
+from storyvae.models.batch import StoryBatch
+from storyvae.models.interface import Network
+from storyvae.nn.dropout import Dropout
+from storyvae.nn.softmax import SampledCandidates
 from storyvae.types import EOS, PAD, Params
 
 
@@ -27,27 +28,25 @@ class LossSums(NamedTuple):
 
 
 def loss_sums(
-    model: Model,
+    model: Network,
     params: Params,
-    stories: Stories,
+    stories: StoryBatch,
     noise: Float[Array, "B S Z"],
-    shortlist: Shortlist | None = None,
+    candidates: SampledCandidates | None = None,
     dropout: Dropout | None = None,
     free_bits: float = 0.0,
 ) -> LossSums:
-    """Scores stories under teacher forcing. A shortlist makes every softmax a sampled one."""
-    bound, lines = model.bind({"params": params}), stories.lines
-    forced, scoring = bound(stories, noise, dropout), (model.execution, shortlist)
+    """Scores stories under teacher forcing. With `candidates`, every softmax is a sampled one."""
+    output, lines = model.bind({"params": params})(stories, noise, dropout), stories.lines
+    scoring = model.execution, candidates
 
-    kl = charged_kl = bag = plan = jnp.zeros(())
-    if forced.posterior and forced.prior and forced.bag_states is not None:
-        each, present = forced.posterior.kl(forced.prior).sum(-1), lines[..., 0] != PAD
+    kl = charged_kl = bag = jnp.zeros(())
+    if output.latent:
+        each, present = output.latent.kl, lines[..., 0] != PAD
         kl = jnp.sum(each, where=present)
         charged_kl = jnp.sum(jnp.maximum(each, free_bits), where=present) if free_bits else kl
-        bags = flatten_rows(jnp.where(lines == EOS, PAD, lines))
-        bag = cross_entropy(bound.bag, flatten_rows(forced.bag_states), bags, *scoring)
-    if forced.plan:
-        plan = forced.plan.nats(bound.plan_output, stories.plan, *scoring)
-    words = forced.words.nats(bound.output, lines, *scoring)
+        bag = output.latent.bag.nats(jnp.where(lines == EOS, PAD, lines), *scoring)
+    plan = output.plan.nats(stories.plan, *scoring) if output.plan else jnp.zeros(())
+    words = output.words.nats(lines, *scoring)
     counts = (lines == EOS).sum(dtype=jnp.float32), (lines != PAD).sum(dtype=jnp.float32)
     return LossSums(words, kl, bag, plan, charged_kl, *counts)

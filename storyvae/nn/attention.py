@@ -1,4 +1,4 @@
-"""Additive attention (eq. 6), and the gate between two reads (eq. 7)."""
+"""Additive attention (eq. 6)."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from storyvae.nn.linear import Product, uniform_init
 from storyvae.nn.recurrence import scan_rows
-from storyvae.spec import Execution
+from storyvae.spec.execution import Execution
 
 _MASKED = -1e30
 
@@ -19,11 +19,11 @@ class Memory(NamedTuple):
 
     keys: Float[Array, "N M A"]
     values: Float[Array, "N M C"]
-    real: Float[Array, "N M"]  # 1 at a token, 0 at padding.
+    mask: Float[Array, "N M"]  # 1 at a token, 0 at padding.
 
 
 @struct.dataclass
-class Reader:
+class AdditiveAttention:
     """One attention read, queried by the decoder's previous state."""
 
     query: Product
@@ -31,7 +31,7 @@ class Reader:
 
     def weights(self, state: Float[Array, "N H"], memory: Memory) -> Float[Array, "N M"]:
         scores = jnp.tanh(memory.keys + self.query(state)[:, None]) @ self.score
-        return nn.softmax(jnp.where(memory.real > 0, scores, _MASKED))
+        return nn.softmax(jnp.where(memory.mask > 0, scores, _MASKED))
 
     def __call__(self, state: Float[Array, "N H"], memory: Memory) -> Float[Array, "N C"]:
         return jnp.einsum("nm,nmc->nc", self.weights(state, memory), memory.values)
@@ -49,7 +49,7 @@ class _Keys:
 
 
 class Attention(nn.Module):
-    """Holds the weights that build a `Memory` and those of its `Reader`."""
+    """Holds the weights that build a `Memory` and those of its `AdditiveAttention`."""
 
     state_size: int
     size: int
@@ -68,25 +68,8 @@ class Attention(nn.Module):
             keys = scan_rows(cell, unused, values, None, lengths, self.execution)
         else:
             keys = cell(unused, values, None)
-        real = jnp.arange(values.shape[1]) < lengths[:, None]
-        return Memory(keys, values, real.astype(jnp.float32))
+        mask = jnp.arange(values.shape[1]) < lengths[:, None]
+        return Memory(keys, values, mask.astype(jnp.float32))
 
-    def reader(self) -> Reader:
-        return Reader(Product(self.query, self.execution.precision), self.score)
-
-
-@struct.dataclass
-class Gate:
-    """The sentence's share of each element of the two reads. With an empty cache it is all."""
-
-    mix: Product  # The paper's U, V and W, stacked. Eq. 7 has no bias.
-
-    def __call__(
-        self,
-        state: Float[Array, "N H"],
-        sentence: Float[Array, "N C"],
-        cache: Float[Array, "N C"],
-        memory: Memory,  # The cache's.
-    ) -> Float[Array, "N C"]:
-        gate = nn.sigmoid(self.mix(jnp.concatenate([state, sentence, cache], -1)))
-        return jnp.where(memory.real[:, :1] > 0, gate, 1)
+    def reader(self) -> AdditiveAttention:
+        return AdditiveAttention(Product(self.query, self.execution.precision), self.score)

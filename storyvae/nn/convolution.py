@@ -1,12 +1,10 @@
 """The layers of a gated convolutional stack (Gehring et al. 2017). W is words a story."""
 
 import math
-from typing import NamedTuple
 
 import flax.linen as nn
-import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray, UInt32
+from jaxtyping import Array, Float
 
 from storyvae.nn.linear import Product
 
@@ -50,39 +48,3 @@ class GatedConvolution(nn.Module):
         if x.shape[-1] != self.size:
             x = Linear(self.size, self.precision, name="residual")(x)
         return nn.glu(convolve(jnp.concatenate(shifted, -1))), x
-
-
-class HashedDropout(NamedTuple):
-    """Dropout whose masks are a hash of the row's seed, the position and the channel.
-
-    So neither neighbours nor padding move a mask, and a CPU makes one for a few multiplications.
-    """
-
-    rate: float = 0.0
-    seeds: UInt32[Array, " B"] | None = None
-
-    @classmethod
-    def from_keys(cls, rate: float, keys: PRNGKeyArray | None) -> "HashedDropout":
-        if keys is None or not rate:
-            return cls()
-        return cls(rate, jax.vmap(lambda key: jax.random.bits(key, (), jnp.uint32))(keys))
-
-    def fork(self, count: int) -> list["HashedDropout"]:
-        """Independent ones, for as many places."""
-        if self.seeds is None:
-            return [self] * count
-        return [HashedDropout(self.rate, _scramble(self.seeds + i + 1)) for i in range(count)]
-
-    def __call__(self, x: Float[Array, "B W I"]) -> Float[Array, "B W I"]:
-        if self.seeds is None:
-            return x
-        places = jnp.arange(math.prod(x.shape[1:]), dtype=jnp.uint32).reshape(x.shape[1:])
-        bits = _scramble(_scramble(places) ^ self.seeds[:, None, None])
-        return jnp.where(bits >= jnp.uint32(int(self.rate * 2**32)), x / (1 - self.rate), 0)
-
-
-def _scramble(x: UInt32[Array, "..."]) -> UInt32[Array, "..."]:
-    """A bijection in which every bit stirs every other. The constants are MurmurHash3's."""
-    for shift, factor in (16, 0x85EBCA6B), (13, 0xC2B2AE35):
-        x = (x ^ (x >> shift)) * jnp.uint32(factor)
-    return x ^ (x >> 16)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import flax.linen as nn
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Key
 
 from storyvae.nn.linear import Dense
 
@@ -13,14 +13,24 @@ class Gaussian(NamedTuple):
     mean: Float[Array, "... Z"]
     log_variance: Float[Array, "... Z"]
 
-    def sample(self, noise: Float[Array, "... Z"]) -> Float[Array, "... Z"]:
+    def sample(
+        self, noise: Float[Array, "... Z"], keys: Key[Array, " B"] | None = None
+    ) -> Float[Array, "... Z"]:
+        """From standard normal noise. `keys` are for a prior that needs more randomness."""
         return self.mean + noise * jnp.exp(0.5 * self.log_variance)
 
-    def kl(self, other: "Gaussian") -> Float[Array, "... Z"]:
-        """KL(self || other) in each dimension."""
-        log_ratio = self.log_variance - other.log_variance
-        distance = jnp.square(self.mean - other.mean) * jnp.exp(-other.log_variance)
-        return 0.5 * (jnp.expm1(log_ratio) - log_ratio + distance)
+    def log_density(self, z: Float[Array, "... Z"]) -> Float[Array, "..."]:
+        distance = jnp.square(z - self.mean) * jnp.exp(-self.log_variance)
+        return -0.5 * (distance + self.log_variance + jnp.log(2 * jnp.pi)).sum(-1)
+
+    def moments(self) -> "Gaussian":
+        return self
+
+    def kl_from(self, posterior: "Gaussian", z: Float[Array, "... Z"]) -> Float[Array, "..."]:
+        """KL(posterior || self). A prior with no closed form estimates it from the sample `z`."""
+        log_ratio = posterior.log_variance - self.log_variance
+        distance = jnp.square(posterior.mean - self.mean) * jnp.exp(-self.log_variance)
+        return (0.5 * (jnp.expm1(log_ratio) - log_ratio + distance)).sum(-1)
 
 
 class GaussianHead(nn.Module):

@@ -8,7 +8,7 @@ from jaxtyping import Array, Float, Int
 
 from storyvae.nn.linear import Product, uniform_init
 from storyvae.nn.recurrence import scan_rows
-from storyvae.spec import Execution
+from storyvae.spec.execution import Execution
 
 
 @struct.dataclass
@@ -17,7 +17,7 @@ class GruCell:
 
     from_input: Product
     from_state: Product
-    bias: Float[Array, " 3*H"]
+    bias: Float[Array, " gates"]
     candidate_bias: Float[Array, " H"]
 
     def __call__(self, state: Float[Array, "N H"], x: Float[Array, "N I"]) -> Float[Array, "N H"]:
@@ -54,7 +54,7 @@ class _BothWays:
     backward: GruCell
 
     def __call__(
-        self, state: Float[Array, "N C"], x: Float[Array, "N 2*E"], context: None
+        self, state: Float[Array, "N C"], x: Float[Array, "N I"], context: None
     ) -> Float[Array, "N C"]:
         states, xs = jnp.split(state, 2, -1), jnp.split(x, 2, -1)
         return jnp.concatenate(

@@ -13,16 +13,16 @@ class LstmCell:
     """One LSTM step in one product. The state is the output joined with the memory."""
 
     gates: Product
-    bias: Float[Array, " 4*H"]
+    bias: Float[Array, " gates"]
 
     def __call__(
-        self, state: Float[Array, "N 2*H"], x: Float[Array, "N I"], context: None = None
-    ) -> Float[Array, "N 2*H"]:
+        self, state: Float[Array, "N C"], x: Float[Array, "N I"], context: None = None
+    ) -> Float[Array, "N C"]:
         output, memory = jnp.split(state, 2, -1)
         gates = self.gates(jnp.concatenate([x, output], -1)) + self.bias
-        write, keep, show, candidate = jnp.split(gates, 4, -1)
-        memory = nn.sigmoid(keep) * memory + nn.sigmoid(write) * jnp.tanh(candidate)
-        return jnp.concatenate([nn.sigmoid(show) * jnp.tanh(memory), memory], -1)
+        input_gate, forget_gate, output_gate, candidate = jnp.split(gates, 4, -1)
+        memory = nn.sigmoid(forget_gate) * memory + nn.sigmoid(input_gate) * jnp.tanh(candidate)
+        return jnp.concatenate([nn.sigmoid(output_gate) * jnp.tanh(memory), memory], -1)
 
 
 class Lstm(nn.Module):

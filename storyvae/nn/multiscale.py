@@ -20,16 +20,16 @@ from storyvae.nn.linear import Product, matmul
 _MASKED = -1e30
 
 
-class Slots(NamedTuple):
+class KVCache(NamedTuple):
     """What one head can attend to."""
 
     keys: Float[Array, "B M D"]
     values: Float[Array, "B M D"]
 
 
-class Title(NamedTuple):
-    slots: Slots  # The values are zero at padding, so an absent title reads as zero.
-    real: Bool[Array, "B T"]
+class EncodedTitle(NamedTuple):
+    kv: KVCache  # The values are zero at padding, so an absent title reads as zero.
+    mask: Bool[Array, "B T"]
 
 
 class TitleAttention(nn.Module):
@@ -39,11 +39,11 @@ class TitleAttention(nn.Module):
 
     @nn.compact
     def __call__(
-        self, x: Float[Array, "B W H"], embedded: Float[Array, "B W E"], title: Title
+        self, x: Float[Array, "B W H"], embedded: Float[Array, "B W E"], title: EncodedTitle
     ) -> Float[Array, "B W H"]:
         queries = Linear(embedded.shape[-1], self.precision, name="query")(x) + embedded
-        scores = _scores(queries, title.slots, title.real[:, None], self.precision)
-        read = _products(nn.softmax(scores), title.slots.values, self.precision)
+        scores = _scores(queries, title.kv, title.mask[:, None], self.precision)
+        read = _products(nn.softmax(scores), title.kv.values, self.precision)
         return Linear(x.shape[-1], self.precision, name="out")(read)
 
 
@@ -69,8 +69,8 @@ class SelfAttention(nn.Module):
         self,
         x: Float[Array, "B W H"],
         positions: Int[Array, "#B W"],
-        cache: tuple[Slots, ...] | None = None,
-    ) -> tuple[Float[Array, "B W H"], tuple[Slots, ...]]:
+        cache: tuple[KVCache, ...] | None = None,
+    ) -> tuple[Float[Array, "B W H"], tuple[KVCache, ...]]:
         """Without a cache, `x` is whole stories. With one, it is the next word of each."""
         size, strides, groups = (
             self.head_size,
@@ -83,23 +83,23 @@ class SelfAttention(nn.Module):
             self._layer(2, size, size, 1.0),
         ]
         if cache is None:
-            asking, *telling = zip(*(_split(layer, groups) for layer in layers), strict=True)
-            queries = _gated(asking, x, self.precision)
+            for_queries, *for_keys_and_values = zip(
+                *(_split(layer, groups) for layer in layers), strict=True
+            )
+            queries = _gated(for_queries, x, self.precision)
             cache = tuple(
-                Slots(*jnp.unstack(_gated(networks, x[:, ::stride], self.precision), axis=2))
-                for stride, networks in zip(strides, telling, strict=True)
+                KVCache(*jnp.unstack(_gated(networks, x[:, ::stride], self.precision), axis=2))
+                for stride, networks in zip(strides, for_keys_and_values, strict=True)
             )
         else:
             queries, *pairs = lax.split(_gated(layers, x, self.precision), groups, 2)
             cache = tuple(
-                _store(slots, pair[:, 0], positions[:, 0], stride)
-                for stride, slots, pair in zip(strides, cache, pairs, strict=True)
+                _store(kv, pair[:, 0], positions[:, 0], stride)
+                for stride, kv, pair in zip(strides, cache, pairs, strict=True)
             )
         reads = [
-            _read_earlier(query, slots, positions, stride, self.precision)
-            for stride, slots, query in zip(
-                strides, cache, jnp.unstack(queries, axis=2), strict=True
-            )
+            _read_earlier(query, kv, positions, stride, self.precision)
+            for stride, kv, query in zip(strides, cache, jnp.unstack(queries, axis=2), strict=True)
         ]
         return Linear(x.shape[-1], self.precision, name="out")(jnp.concatenate(reads, -1)), cache
 
@@ -109,11 +109,13 @@ class SelfAttention(nn.Module):
         return GatedLayer(kernel, self.param(f"bias_{index}", nn.zeros, shape))
 
 
-def empty_cache(rows: int, width: int, heads: int, size: int, precision: str) -> tuple[Slots, ...]:
+def empty_cache(
+    rows: int, width: int, heads: int, size: int, precision: str
+) -> tuple[KVCache, ...]:
     """Room for each head's own positions among `width`, rounded as the products will read them."""
     shapes = [(rows, -(-width // stride), size) for stride in _strides(heads)]
     return tuple(
-        Slots(jnp.zeros(shape, precision), jnp.zeros(shape, precision)) for shape in shapes
+        KVCache(jnp.zeros(shape, precision), jnp.zeros(shape, precision)) for shape in shapes
     )
 
 
@@ -138,42 +140,42 @@ def _gated(
 
 
 def _store(
-    slots: Slots, pair: Float[Array, "B 2 D"], position: Int[Array, " B"], stride: int
-) -> Slots:
-    """Writes a key and a value to the first slot that the row cannot see yet.
+    kv: KVCache, pair: Float[Array, "B 2 D"], position: Int[Array, " B"], stride: int
+) -> KVCache:
+    """Writes a key and a value to slot ceil(position / stride).
 
-    The slot's own word is the last to write there before it comes into view. So words between
-    strides, and rows that do not advance, need no mask.
+    Slot i is for position i * stride, and is read only at later positions. Earlier positions write
+    there too, but are overwritten before any read, so they need no mask. Nor do paused rows.
     """
     place = jnp.arange(len(pair)), -(-position // stride)
-    key, value = jnp.unstack(pair.astype(slots.keys.dtype), axis=1)
-    return Slots(
-        slots.keys.at[place].set(key, mode="drop"), slots.values.at[place].set(value, mode="drop")
+    key, value = jnp.unstack(pair.astype(kv.keys.dtype), axis=1)
+    return KVCache(
+        kv.keys.at[place].set(key, mode="drop"), kv.values.at[place].set(value, mode="drop")
     )
 
 
 def _read_earlier(
     queries: Float[Array, "B W D"],
-    slots: Slots,
+    kv: KVCache,
     positions: Int[Array, "#B W"],
     stride: int,
     precision: str,
 ) -> Float[Array, "B W D"]:
     """A softmax over the earlier slots and one more, whose score and value are zero."""
-    earlier = stride * jnp.arange(slots.keys.shape[1]) < positions[..., None]
-    scores = _scores(queries, slots, earlier, precision)
+    earlier = stride * jnp.arange(kv.keys.shape[1]) < positions[..., None]
+    scores = _scores(queries, kv, earlier, precision)
     peak = lax.stop_gradient(scores).max(-1, keepdims=True, initial=0)
     weights = jnp.exp(scores - peak)
     total = weights.sum(-1, keepdims=True) + jnp.exp(-peak)
     # Divide first. After a rounded product, the scores' gradients no longer cancel, and blow up.
-    return _products(weights / total, slots.values, precision)
+    return _products(weights / total, kv.values, precision)
 
 
 def _scores(
-    queries: Float[Array, "B W D"], slots: Slots, seen: Bool[Array, "#B #W M"], precision: str
+    queries: Float[Array, "B W D"], kv: KVCache, seen: Bool[Array, "#B #W M"], precision: str
 ) -> Float[Array, "B W M"]:
     queries = queries / math.sqrt(queries.shape[-1])
-    return jnp.where(seen, _products(queries, slots.keys.swapaxes(1, 2), precision), _MASKED)
+    return jnp.where(seen, _products(queries, kv.keys.swapaxes(1, 2), precision), _MASKED)
 
 
 def _products(

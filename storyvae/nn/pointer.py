@@ -9,19 +9,25 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from storyvae.nn.softmax import NEVER, OutputLayer, Shortlist, cross_entropy, log_probabilities
-from storyvae.spec import Execution
+from storyvae.nn.softmax import (
+    NEVER,
+    OutputLayer,
+    SampledCandidates,
+    cross_entropy,
+    log_probabilities,
+)
+from storyvae.spec.execution import Execution
 from storyvae.types import PAD
 
 
-class Pointing(NamedTuple):
+class PointerScores(NamedTuple):
     """For each of W steps, the odds of copying each of M words rather than using the softmax."""
 
     words: Int[Array, "... M"]
     log_odds: Float[Array, "... W M"]
 
     @classmethod
-    def at(cls, words: Int[Array, "... M"], scores: Float[Array, "... W M"]) -> "Pointing":
+    def at(cls, words: Int[Array, "... M"], scores: Float[Array, "... W M"]) -> "PointerScores":
         return cls(words, jnp.where(words[..., None, :] == PAD, NEVER, scores))
 
     def log_total(self) -> Float[Array, "... W"]:
@@ -33,43 +39,40 @@ class Pointing(NamedTuple):
         return jax.nn.logsumexp(jnp.where(same, self.log_odds, NEVER), -1)
 
 
-class Reading(NamedTuple):
+class OutputFeatures(NamedTuple):
     """All that decides the next word, at each of W steps."""
 
-    states: Float[Array, "... W H"]  # What the output layer reads.
-    pointing: Pointing | None = None
+    layer: OutputLayer
+    states: Float[Array, "... W H"]
+    pointer: PointerScores | None = None
 
-    def logits(self, layer: OutputLayer, precision: str) -> Float[Array, "B V"]:
+    def logits(self, precision: str) -> Float[Array, "B V"]:
         """Of every word, where W is 1."""
-        logits, pointing = layer.logits(self.states[:, 0], precision), self.pointing
-        if not pointing:
+        logits, pointer = self.layer.logits(self.states[:, 0], precision), self.pointer
+        if not pointer:
             return logits
-        own, cues = jax.nn.log_softmax(logits), (jnp.arange(len(logits))[:, None], pointing.words)
-        copied = jnp.logaddexp(own[cues], pointing.log_odds_of(pointing.words))
-        return own.at[cues].set(copied) - pointing.log_total()
+        own, at = jax.nn.log_softmax(logits), (jnp.arange(len(logits))[:, None], pointer.words)
+        copied = jnp.logaddexp(own[at], pointer.log_odds_of(pointer.words))
+        return own.at[at].set(copied) - pointer.log_total()
 
     def nats(
-        self,
-        layer: OutputLayer,
-        targets: Int[Array, "... W"],
-        execution: Execution,
-        shortlist: Shortlist | None,
+        self, targets: Int[Array, "..."], execution: Execution, candidates: SampledCandidates | None
     ) -> Float[Array, ""]:
-        """Minus the targets' summed log-probability. PAD is no target."""
-        rows = self.states.reshape(targets.size, -1), targets.reshape(-1, 1)
-        if not self.pointing:
-            return cross_entropy(layer, *rows, execution, shortlist)
-        copies = self.pointing.log_odds_of(targets).ravel()
-        totals = jnp.sum(self.pointing.log_total(), where=targets != PAD)
-        return cross_entropy(layer, *rows, execution, shortlist, copies) + totals
+        """Minus the summed log-probability of each step's target or targets. PAD is no target."""
+        states = self.states.reshape(-1, self.states.shape[-1])
+        rows = self.layer, states, targets.reshape(len(states), -1)
+        if not self.pointer:
+            return cross_entropy(*rows, execution, candidates)
+        targets = targets.reshape(self.states.shape[:-1])
+        copies = self.pointer.log_odds_of(targets).ravel()
+        totals = jnp.sum(self.pointer.log_total(), where=targets != PAD)
+        return cross_entropy(*rows, execution, candidates, copies) + totals
 
-    def log_probabilities(
-        self, layer: OutputLayer, targets: Int[Array, "... W"], precision: str
-    ) -> Float[Array, "... W"]:
-        """Of each target, and 0 for PAD. It has no gradient."""
-        rows = self.states.reshape(targets.size, -1), targets.ravel()
-        own = log_probabilities(layer, *rows, precision).reshape(targets.shape)
-        if not self.pointing:
-            return own
-        mixed = jnp.logaddexp(own, self.pointing.log_odds_of(targets)) - self.pointing.log_total()
-        return jnp.where(targets == PAD, 0, mixed)
+    def log_probabilities(self, targets: Int[Array, "..."], precision: str) -> Float[Array, "..."]:
+        """Of each step's target, and 0 for PAD. It has no gradient."""
+        states, steps = self.states.reshape(targets.size, -1), self.states.shape[:-1]
+        own = log_probabilities(self.layer, states, targets.ravel(), precision).reshape(steps)
+        if self.pointer:
+            copies = self.pointer.log_odds_of(targets.reshape(steps))
+            own = jnp.logaddexp(own, copies) - self.pointer.log_total()
+        return jnp.where(targets == PAD, 0, own.reshape(targets.shape))

@@ -21,7 +21,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from storyvae.nn.linear import Product, contract
-from storyvae.spec import Execution
+from storyvae.spec.execution import Execution
 from storyvae.types import PyTree
 
 # A pytree of weights, called as cell(state, input, context) -> state. It uses each `Product` once.
@@ -49,8 +49,8 @@ def scan_rows(
         return state, state
 
     _, states = lax.scan(step, state, inputs.swapaxes(0, 1), unroll=execution.unroll)
-    real = jnp.arange(inputs.shape[1]) < lengths[:, None]
-    return jnp.where(real[..., None], states.swapaxes(0, 1), 0)
+    mask = jnp.arange(inputs.shape[1]) < lengths[:, None]
+    return jnp.where(mask[..., None], states.swapaxes(0, 1), 0)
 
 
 class _Schedule(NamedTuple):
@@ -80,7 +80,7 @@ def _put(tree: PyTree, values: PyTree, *index: Array) -> PyTree:
 
 
 def _split(cell: Cell) -> tuple[list[Product], list[Array], Callable[[list, list], Cell]]:
-    """A cell's products, its other weights, and the function that puts stand-ins in their place."""
+    """A cell's products, its other weights, and the function that rebuilds it from new ones."""
     leaves, structure = jax.tree.flatten(cell, is_leaf=lambda x: isinstance(x, Product))
     is_product = [isinstance(leaf, Product) for leaf in leaves]
 
@@ -93,15 +93,18 @@ def _split(cell: Cell) -> tuple[list[Product], list[Array], Callable[[list, list
 
 
 def _run(
-    cell: Cell, stand_in: Callable[[int, Array], Array], others: list[Array], *arguments: PyTree
+    cell: Cell,
+    apply_product: Callable[[int, Array], Array],
+    others: list[Array],
+    *arguments: PyTree,
 ) -> tuple[Array, tuple[Matrices, Matrices]]:
-    """One step, with `stand_in(i, x)` for product i. Also returns their inputs and outputs."""
+    """One step, with `apply_product(i, x)` for product i. Also returns their inputs and outputs."""
     products, _, join = _split(cell)
     seen: dict[int, tuple[Array, Array]] = {}
 
     def watched(i: int, x: Array) -> Array:
         assert i not in seen, "A cell may use each Product once a step."
-        seen[i] = x, stand_in(i, x)
+        seen[i] = x, apply_product(i, x)
         return seen[i][1]
 
     indices = range(len(products))
@@ -167,7 +170,7 @@ def _backward(groups: int, saved: PyTree, d_states: Array) -> PyTree:
     def rerun(others: list[Array], results: Matrices, *arguments: PyTree) -> PyTree:
         return _run(cell, lambda i, x: _replay(x, products[i], results[i]), others, *arguments)
 
-    def settle(kernels: Matrices, pending: tuple[Matrices, Matrices]) -> Matrices:
+    def accumulate(kernels: Matrices, pending: tuple[Matrices, Matrices]) -> Matrices:
         return [
             kernel
             + contract(
@@ -195,12 +198,13 @@ def _backward(groups: int, saved: PyTree, d_states: Array) -> PyTree:
             _, pull, (xs, _) = jax.vjp(rerun, *arguments, has_aux=True)
             d_others, dys, d_before, d_x, d_block_context = pull(d_after)
 
-            # Blocks count down to 0, so every slot is written or still zero when slot 0 is reached.
-            # A loop of no or one turn updates in place, where `lax.cond` would copy.
+            # Buffer this block's inputs and output gradients. Blocks count down, so the buffer is
+            # complete at slot 0, and is then added to the kernels' gradients. The while loop is an
+            # "if": it runs at most once, and updates in place where `lax.cond` would copy.
             pending = _put(total.pending, (xs, dys), block % slots)
             _, kernels = lax.while_loop(
                 lambda loop: loop[0],
-                lambda loop: (~loop[0], settle(loop[1], _tied(pending, loop[1]))),
+                lambda loop: (~loop[0], accumulate(loop[1], _after(pending, loop[1]))),
                 (block % slots == 0, total.kernels),
             )
             d_inputs = _put(total.inputs, d_x, group.rows, t)
@@ -225,7 +229,7 @@ def _backward(groups: int, saved: PyTree, d_states: Array) -> PyTree:
     return join(d_products, total.others), d_state, total.inputs, d_context, None
 
 
-def _tied(value: PyTree, to: PyTree) -> PyTree:
+def _after(value: PyTree, to: PyTree) -> PyTree:
     """Stops the compiler from moving work on `value` out of the loop that carries `to`."""
     return lax.optimization_barrier((value, to))[0]
 

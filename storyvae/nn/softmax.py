@@ -13,13 +13,13 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from storyvae.nn.linear import contract, matmul
-from storyvae.spec import Execution
+from storyvae.spec.execution import Execution
 from storyvae.types import PAD, PyTree
 
 NEVER = -1e30  # Stands for the log of 0.
 _SCORED_ROWS = 128
 
-Rows: TypeAlias = tuple[Float[Array, "N H"], Float[Array, " N"] | None]  # States and copies.
+OutputRows: TypeAlias = tuple[Float[Array, "N H"], Float[Array, " N"] | None]  # States and copies.
 
 
 class OutputLayer(NamedTuple):
@@ -30,8 +30,8 @@ class OutputLayer(NamedTuple):
         return matmul(states, self.table, precision, "oi") + self.bias
 
 
-class Shortlist(NamedTuple):
-    """The words that a sampled softmax scores: the first `count` of `words`."""
+class SampledCandidates(NamedTuple):
+    """The words that a sampled softmax scores: the first `size` of `words`."""
 
     words: Int[Array, " V"]  # A permutation of the vocabulary.
     places: Int[Array, " V"]  # Its inverse.
@@ -39,7 +39,9 @@ class Shortlist(NamedTuple):
     size: Int[Array, ""]
 
 
-def draw_shortlist(key: PRNGKeyArray, in_batch: Bool[Array, " V"], negatives: int) -> Shortlist:
+def sample_candidates(
+    key: PRNGKeyArray, in_batch: Bool[Array, " V"], negatives: int
+) -> SampledCandidates:
     """The batch's words, and up to about `negatives` others, drawn by Zipf's law over the ids.
 
     Weighting each by its inverse chance makes the softmax's denominator an unbiased estimate.
@@ -48,7 +50,9 @@ def draw_shortlist(key: PRNGKeyArray, in_batch: Bool[Array, " V"], negatives: in
     chance = jnp.where(in_batch, 1, jnp.minimum(1, negatives * zipf / zipf.sum()))
     listed = jax.random.uniform(key, chance.shape) < chance
     words, places = _true_first(listed)
-    return Shortlist(words, places, jnp.where(listed, -jnp.log(chance), NEVER), listed.sum())
+    return SampledCandidates(
+        words, places, jnp.where(listed, -jnp.log(chance), NEVER), listed.sum()
+    )
 
 
 def cross_entropy(
@@ -56,7 +60,7 @@ def cross_entropy(
     states: Float[Array, "N H"],
     targets: Int[Array, "N K"],
     execution: Execution,
-    shortlist: Shortlist | None = None,
+    candidates: SampledCandidates | None = None,
     copies: Float[Array, " N"] | None = None,
 ) -> Float[Array, ""]:
     """Minus the summed log-probability that each row gives its targets. PAD is no target.
@@ -64,10 +68,10 @@ def cross_entropy(
     `copies` is the log of what a pointer adds to the probability of each row's one target.
     """
     words = jnp.asarray(len(layer.bias))
-    if shortlist is not None:
-        layer = layer._replace(bias=layer.bias + shortlist.log_weights)
-        layer = _permute(layer, shortlist.words, shortlist.places)
-        targets, words = jnp.where(targets == PAD, -1, shortlist.places[targets]), shortlist.size
+    if candidates is not None:
+        layer = layer._replace(bias=layer.bias + candidates.log_weights)
+        layer = _permute(layer, candidates.words, candidates.places)
+        targets, words = jnp.where(targets == PAD, -1, candidates.places[targets]), candidates.size
     else:
         targets = jnp.where(targets == PAD, -1, targets)
     if not execution.softmax_rows:
@@ -118,10 +122,10 @@ def _score_chunk(
     execution: Execution,
     layer: OutputLayer,  # Already rounded.
     words: Int[Array, ""],
-    rows: Rows,
+    rows: OutputRows,
     targets: Int[Array, "R K"],
     d_layer: OutputLayer,
-) -> tuple[Float[Array, ""], Rows, OutputLayer]:
+) -> tuple[Float[Array, ""], OutputRows, OutputLayer]:
     """The loss of some rows, their gradient, and `d_layer` with their share added."""
     states, copies = rows
     product = functools.partial(contract, precision=execution.precision)
@@ -150,16 +154,16 @@ def _score_chunk(
     exps, peaks, sums = lax.fori_loop(0, tiles, exponentiate, start)
     log_normalisers = jax.nn.logsumexp(peaks, 0, b=sums)
 
-    real = (targets >= 0).astype(jnp.float32)
-    counts = real.sum(1)
-    pull = jnp.einsum("rk,rkh->rh", real, layer.table[targets])
-    nats = counts * log_normalisers - (pull * states).sum(1) - (real * layer.bias[targets]).sum(1)
+    mask = (targets >= 0).astype(jnp.float32)
+    counts = mask.sum(1)
+    pull = jnp.einsum("rk,rkh->rh", mask, layer.table[targets])
+    nats = counts * log_normalisers - (pull * states).sum(1) - (mask * layer.bias[targets]).sum(1)
     d_copies = None
     if copies is not None:  # The softmax's gradient shrinks to its share of the probability.
         copied = counts * jax.nn.sigmoid(nats + copies)
         nats, d_copies = -counts * jnp.logaddexp(-nats, copies), -copied
         counts -= copied
-        real, pull = counts[:, None], counts[:, None] * pull
+        mask, pull = counts[:, None], counts[:, None] * pull
 
     def differentiate(i: Array, carry: tuple[Array, OutputLayer]) -> tuple[Array, OutputLayer]:
         d_states, d_layer = carry
@@ -173,14 +177,14 @@ def _score_chunk(
         )
 
     d_states, d_layer = lax.fori_loop(0, tiles, differentiate, (-pull, d_layer))
-    d_table = d_layer.table.at[targets].add(-real[..., None] * states[:, None])
-    d_layer = OutputLayer(d_table, d_layer.bias.at[targets].add(-real))
+    d_table = d_layer.table.at[targets].add(-mask[..., None] * states[:, None])
+    d_layer = OutputLayer(d_table, d_layer.bias.at[targets].add(-mask))
     return nats.sum(), (d_states, d_copies), d_layer
 
 
 def _tiled_forward(
-    execution: Execution, layer: OutputLayer, rows: Rows, targets: Array, words: Array
-) -> tuple[Array, tuple[OutputLayer, Rows]]:
+    execution: Execution, layer: OutputLayer, rows: OutputRows, targets: Array, words: Array
+) -> tuple[Array, tuple[OutputLayer, OutputRows]]:
     used = (targets >= 0).any(1)
     order, _ = _true_first(used)
     rounded = layer._replace(table=layer.table.astype(execution.precision))
@@ -209,7 +213,7 @@ def _tiled_forward(
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _tiled(
-    execution: Execution, layer: OutputLayer, rows: Rows, targets: Array, words: Array
+    execution: Execution, layer: OutputLayer, rows: OutputRows, targets: Array, words: Array
 ) -> Array:
     return _tiled_forward(execution, layer, rows, targets, words)[0]
 

@@ -9,14 +9,14 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from storyvae.data.readers import Row
 from storyvae.data.stories import Story
-from storyvae.models.decoder import Glance
-from storyvae.models.folder import Description
-from storyvae.models.forcing import decoder_inputs
-from storyvae.models.past import Past
-from storyvae.models.writer import Place, Progress, Writer
-from storyvae.sampling.sampler import Prompts, latent_noise, sentence_keys
-from storyvae.types import PAD, Params
+from storyvae.models.batch import StoryBatch, decoder_inputs
+from storyvae.models.interface import AttentionWeights, Network
+from storyvae.sampling.generator import Generator
+from storyvae.sampling.sampler import Prompts, latent_input
+from storyvae.spec.decoding import Request
+from storyvae.types import PAD, Params, PyTree
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -42,45 +42,41 @@ class Trace:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _replay(
-    model: Writer, params: Params, latent_temperature: float, written: Prompts
-) -> tuple[Past, Glance]:
-    """The past of each sentence, [S, B, ...], and the glance of each word, [S, T, B, ...]."""
+    model: Network, params: Params, temperature: float, written: Prompts
+) -> AttentionWeights:
+    """The attention weights of each word, as [S, T, B, ...]."""
 
-    def sentence(progress: Progress, index: Int[Array, ""]) -> tuple[Progress, tuple[Past, Glance]]:
-        def word(state: Place, before: Int[Array, " B"]) -> tuple[Place, Glance]:
+    def sentence(story: PyTree, index: Int[Array, ""]) -> tuple[PyTree, AttentionWeights]:
+        def word(state: PyTree, before: Int[Array, " B"]) -> tuple[PyTree, AttentionWeights]:
             bound = model.bind({"params": params})
-            return bound.step(state, before, context)[0], bound.glance(state, context)
+            return bound.step(state, before, context)[0], bound.attention_weights(
+                story, state, context
+            )
 
         bound, line = model.bind({"params": params}), written.lines[:, index]
-        noise = latent_noise(sentence_keys(written.addresses, index), model.spec.latent_size)
-        state, context = bound.begin_sentence(progress, index, latent_temperature * noise)
-        state, glances = lax.scan(word, state, decoder_inputs(line).T)
-        return bound.end_sentence(progress, index, line, state), (progress.past, glances)
+        latent = latent_input(written, index, model.spec.traits.latent_size, temperature)
+        state, context = bound.begin_sentence(story, index, latent)
+        state, weights = lax.scan(word, state, decoder_inputs(line).T)
+        return bound.end_sentence(story, index, line, state), weights
 
-    start = model.bind({"params": params}).begin_story(written.titles, written.plan, 0)
+    given = StoryBatch(written.titles, written.lines, written.plan)
+    start = model.bind({"params": params}).begin_story(given, 1)
     return lax.scan(sentence, start, jnp.arange(written.lines.shape[1]))[1]
 
 
-def trace(
-    description: Description,
-    model: Writer,
-    params: Params,
-    latent_temperature: float,
-    written: Prompts,
-    story: Story,
-) -> Trace:
-    """`written` holds the one story, with its address, so each z is drawn again as it was."""
-    pasts, glances = jax.device_get(_replay(model, params, float(latent_temperature), written))
-
-    def spelled(line: Int[np.ndarray, " T"]) -> tuple[str, ...]:
-        return tuple(description.vocabulary.words[i] for i in line if i != PAD)
+def trace_story(generator: Generator, row: Row, request: Request) -> Trace:
+    """Writes a story, and replays it with the same keys, so that each z is drawn as it was."""
+    story, written = generator.one(row, request)
+    temperature = float(request.decoding.latent_temperature)
+    found = jax.device_get(_replay(generator.model, generator.params, temperature, written))
 
     def sentence(i: int) -> SentenceTrace:
-        lines = np.asarray(written.lines[0, i]), pasts.source[i, 0], pasts.cache[i, 0]
-        words, source, cache = map(spelled, lines)
+        lines = written.lines[0, i], found.source_tokens[i, 0, 0], found.cache_tokens[i, 0, 0]
+        tokens = generator.description.tokenizer.tokens
+        words, source, cache = (tuple(tokens[x] for x in line if x != PAD) for line in lines)
         arrays = (
             None if x is None else x[i, : len(words), 0, :width]
-            for x, width in zip(glances, (len(source), len(cache), None), strict=True)
+            for x, width in zip(found[2:], (len(source), len(cache), None), strict=True)
         )
         return SentenceTrace(words, source, cache, *arrays)
 

@@ -1,1 +1,1 @@
-"""Devices, hosts and checkpoints."""
+"""Devices, hosts and the settings of the process."""

@@ -1,7 +1,7 @@
 """Spreading work over devices and hosts. This is the only file that calls `pmap`."""
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -55,6 +55,15 @@ def join(shards: jax.Array) -> np.ndarray:
     if jax.process_count() == 1:
         return rows
     return np.asarray(multihost_utils.process_allgather(rows, tiled=True))
+
+
+def one_ahead(dispatches: Iterator[PyTree]) -> Iterator[PyTree]:
+    """Yields each once the next has been sent, so that devices work while the host reads."""
+    pending = next(dispatches, None)
+    while pending is not None:
+        sent = next(dispatches, None)
+        yield pending
+        pending = sent
 
 
 def is_first_host() -> bool:

@@ -8,9 +8,9 @@ from typing import BinaryIO
 
 from etils import epath
 
-from storyvae import files
 from storyvae.data.stories import Story, to_line
 from storyvae.errors import UserError
+from storyvae.storage import files
 
 
 class ResumableOutput:

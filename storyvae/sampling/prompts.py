@@ -5,108 +5,91 @@ from typing import NamedTuple
 
 import numpy as np
 
-from storyvae.data.limits import checked_words
 from storyvae.data.readers import Row
+from storyvae.data.stories import Story
 from storyvae.errors import UserError
-from storyvae.models.folder import Description
+from storyvae.models.batch import padded
+from storyvae.sampling.encoding import EncodedStory, StoryEncoder
 from storyvae.sampling.sampler import Prompts
-from storyvae.spec import MAX_LINE_TOKENS, ConvSpec, Request
-from storyvae.text.keywords import Rake
+from storyvae.spec.checks import MAX_LINE_TOKENS
+from storyvae.spec.decoding import Request
+from storyvae.storage.model_folder import Description
 from storyvae.text.sentences import split_sentences
+from storyvae.text.tokenizers.interface import Ids
 
 
-class Order(NamedTuple):
+class Example(NamedTuple):
     """One story to write."""
 
     row: Row
-    example: int
+    number: int  # Of the title, from 0.
     sample: int
 
 
-class Outline(NamedTuple):
-    """What is given of one story, in word ids. An empty line or a keyword of 0 is a gap."""
-
-    title: Sequence[int]
-    address: tuple[int, int, int]
-    lines: Sequence[Sequence[int]]
-    plan: Sequence[int]
+def line_width(stories: Iterable[EncodedStory], max_tokens: int) -> int:
+    """Holds `max_tokens` and EOS. If a given line is longer, it holds the longest allowed."""
+    longest = max(len(line) for story in stories for line in (story.title, *story.lines))
+    return 1 + (max_tokens if longest <= max_tokens + 1 else MAX_LINE_TOKENS)
 
 
-def line_width(lines: Iterable[Sequence[int]], max_tokens: int) -> int:
-    """Room for a written line. One more shape serves all longer lines."""
-    return 1 + (max_tokens if max(map(len, lines)) <= max_tokens + 1 else MAX_LINE_TOKENS)
-
-
-def pack(outlines: Sequence[Outline], size: int, count: int, max_tokens: int) -> Prompts:
-    """`size` stories of `count` sentences. Those past the last outline are absent."""
-    width = line_width((line for o in outlines for line in (o.title, *o.lines)), max_tokens)
-    shapes = (size, width), (size, 3), (size, count, width), (size, count)
-    titles, addresses, lines, plans = (np.zeros(shape, np.int32) for shape in shapes)
-    for i, outline in enumerate(outlines):
-        titles[i, : len(outline.title)], addresses[i] = outline.title, outline.address
-        plans[i, : len(outline.plan)] = outline.plan[:count]
-        for j, line in enumerate(outline.lines):
-            lines[i, j, : len(line)] = line
-    return Prompts(titles, addresses, lines, plans)  # type: ignore[arg-type]
-
-
-def keyword_id(description: Description, word: str) -> int:
-    """A blank is a gap for the planner."""
-    if not description.spec.planner:
-        raise UserError("this model has no planner, so it takes no keywords; train plan_cvae.")
-    if (word := word.strip()) and word not in description.vocabulary:
-        raise UserError(
-            f"the model does not know the keyword {word!r}; give single, commoner words, "
-            "separated by commas."
-        )
-    return description.vocabulary.encode([word])[0] if word else 0
+def pack(
+    stories: Sequence[EncodedStory],
+    rng_indices: Sequence[Ids],
+    size: int,
+    count: int,
+    max_tokens: int,
+    keyword_length: int,
+) -> Prompts:
+    """`size` stories of `count` sentences. Those past the last given one are absent."""
+    width = line_width(stories, max_tokens)
+    lines = padded([(s.title, *s.lines) for s in stories], size, 1 + count, width)
+    plan = padded([s.plan[:count] for s in stories], size, count, keyword_length)
+    return Prompts(lines[:, 0], padded([rng_indices], 1, size, 3)[0], lines[:, 1:], plan)  # type: ignore[arg-type]
 
 
 class Prompter:
     """One request, checked against one model."""
 
     def __init__(self, description: Description, request: Request) -> None:
-        self._spec, self._vocabulary, self._request = (*description[:2], request)
-        self._rake = Rake(self._vocabulary) if self._spec.planner else None
+        self._encoder, self._request = StoryEncoder(description), request
+        self._keyword_length = description.tokenizer.keyword_length
         self._count = request.decoding.sentences or description.sentences
-        self.opening = split_sentences(request.opening) if request.opening.strip() else []
-        self._opening = [
-            self._vocabulary.encode(checked_words(text, f"sentence {i} of the opening"))
-            for i, text in enumerate(self.opening, 1)
+        self._opening = split_sentences(request.opening) if request.opening.strip() else []
+        self._lines = [
+            self._encoder.line(text, f"sentence {i} of the opening")
+            for i, text in enumerate(self._opening, 1)
         ]
-        self._keywords = [keyword_id(description, word) for word in request.keywords]
+        self._keywords = [self._encoder.keyword(word) for word in request.keywords]
 
-        if (given := len(self.opening) + max(len(self._keywords), 1)) > self._count:
+        if (given := len(self._lines) + max(len(self._keywords), 1)) > self._count:
             raise UserError(
                 f"the opening and keywords need a story of {given} sentences, and it has "
                 f"{self._count}; set sentences to {given} or more."
             )
-        needed = sum(map(len, self._opening)) + 2
-        if isinstance(self._spec, ConvSpec) and needed > self._spec.positions:
-            raise UserError(
-                f"the opening fills this model's {self._spec.positions} positions; shorten it."
-            )
+        if sum(map(len, self._lines)) + 2 > (positions := description.spec.traits.max_length):
+            raise UserError(f"the opening fills this model's {positions} positions; shorten it.")
 
-    def prompts(self, batch: Sequence[Order], size: int) -> Prompts:
+    def prompts(self, batch: Sequence[Example], size: int) -> Prompts:
         """`size` rows, the last of which are absent if the batch is smaller."""
-        outlines = []
-        for order in batch:
-            title = self._vocabulary.encode(title_words(order.row))
-            address = self._request.seed, order.example, order.sample
-            outlines.append(Outline(title, address, self._opening, self._plan(title)))
-        return pack(outlines, size, self._count, self._request.decoding.max_tokens)
+        stories = [self._given(self._encoder.title(example.row.title)) for example in batch]
+        indices = [(self._request.seed, example.number, example.sample) for example in batch]
+        max_tokens = self._request.decoding.max_tokens
+        return pack(stories, indices, size, self._count, max_tokens, self._keyword_length)
 
-    def _plan(self, title: list[int]) -> list[int]:
-        """The opening's keywords, then the user's. With neither, `expand` takes the title's."""
-        if self._rake is None:
-            return []
-        plan = self._rake.of_story(title, self._opening) + self._keywords
-        return plan or (self._rake.of_title(title) if self._spec.planner == "expand" else [])
+    def story(self, example: Example, lines: np.ndarray, plan: np.ndarray) -> Story:
+        """What the sampler wrote for one row, with the opening as it was typed."""
+        written, keywords = self._encoder.decode(lines[len(self._lines) :].tolist(), plan.tolist())
+        row, sentences = example.row, (*self._opening, *filter(None, written))
+        return Story(
+            id=row.id, title=row.title, sentences=sentences, sample=example.sample, plan=keywords
+        )
 
-
-def title_words(row: Row) -> list[str]:
-    """Refuses an empty or overlong title."""
-    return checked_words(row.title, f"{row.where}: the title" if row.where else "the title")
+    def _given(self, title: Ids) -> EncodedStory:
+        """The plan is the opening's keywords, and then the user's."""
+        plan = (
+            self._encoder.plan_of(title, self._lines) if self._lines or not self._keywords else []
+        )
+        return EncodedStory(title, self._lines, plan + self._keywords)
 
 
 def rows_of(titles: Sequence[str]) -> list[Row]:

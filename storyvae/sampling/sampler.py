@@ -1,23 +1,26 @@
 """The sampler: a plan, then a scan over sentences that carries the cache or the history.
 
-It is one compiled program with no host round trip. Randomness is addressed by (seed, example,
-sample, sentence, position), so a story does not depend on the batch that it is written in.
+It is one compiled program with no host round trip.
+Each random key is derived from (seed, example, sample, sentence, position), so a story does not
+depend on the batch that it is written in.
 """
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, Key, PRNGKeyArray
 
-from storyvae.models.build import Model
+from storyvae.models.batch import StoryBatch, lengths_of
+from storyvae.models.interface import Network
+from storyvae.models.parts.latent import LatentInput
 from storyvae.runtime import devices
-from storyvae.sampling.choice import Chooser
-from storyvae.sampling.sentence import Brief, Decoder, Draft, write_sentence
-from storyvae.spec import MAX_LINE_TOKENS, ConvSpec
+from storyvae.sampling.sentence import Decoder, SamplingState, SentenceConstraints, write_sentence
+from storyvae.sampling.token_sampler import TokenSampler
+from storyvae.spec.checks import MAX_LINE_TOKENS
 from storyvae.types import BOS, EOS, PAD, Params, PyTree
 
 _LATENT, _KEYWORD = 0, MAX_LINE_TOKENS + 2  # A sentence's words take the numbers between.
@@ -25,99 +28,106 @@ _LATENT, _KEYWORD = 0, MAX_LINE_TOKENS + 2  # A sentence's words take the number
 
 class Prompts(NamedTuple):
     titles: Int[Array, "B T"]  # T is over `max_tokens`. An absent title gets no story.
-    addresses: Int[Array, "B 3"]  # Seed, example, sample.
+    rng_indices: Int[Array, "B 3"]  # Seed, example, sample.
     lines: Int[Array, "B S T"]  # Sentences that are given. The padding is to be written.
-    plan: Int[Array, "B S"]  # Likewise for keywords.
+    plan: Int[Array, "B S K"]  # Likewise for keywords.
     latents: Float[Array, "B S Z"] | None = None  # And for z, whose gaps are NaN.
 
 
-class Written(NamedTuple):
+class Samples(NamedTuple):
     lines: Int[Array, "B S T"]  # After the end of a story: EOS alone, or padding.
-    plan: Int[Array, "B S"]
+    plan: Int[Array, "B S K"]
 
 
-class _Story(NamedTuple):
+class _Carry(NamedTuple):
     """Carried from sentence to sentence."""
 
-    progress: PyTree  # The model's: its cache, history or decoder state.
+    state: PyTree  # The model's: its cache, history or decoder state.
     words: Int[Array, "B W"]
     ended: Bool[Array, " B"]
 
 
-def sentence_keys(addresses: Int[Array, "B 3"], sentence: Int[Array, ""] | int) -> PRNGKeyArray:
-    def key(address: Array) -> PRNGKeyArray:
+def sentence_keys(
+    rng_indices: Int[Array, "B 3"], sentence: Int[Array, ""] | int
+) -> Key[Array, " B"]:
+    def key(rng_index: Array) -> PRNGKeyArray:
         return functools.reduce(
-            jax.random.fold_in, (address[1], address[2], sentence), jax.random.key(address[0])
+            jax.random.fold_in, (rng_index[1], rng_index[2], sentence), jax.random.key(rng_index[0])
         )
 
-    return jax.vmap(key)(addresses)
+    return jax.vmap(key)(rng_indices)
 
 
-def latent_noise(keys: PRNGKeyArray, size: int) -> Float[Array, "B Z"]:
-    return jax.vmap(lambda key: jax.random.normal(jax.random.fold_in(key, _LATENT), (size,)))(keys)
+def latent_input(
+    prompts: Prompts, index: Array | int, size: int, temperature: float
+) -> LatentInput:
+    keys = sentence_keys(prompts.rng_indices, index)
+    own = jax.vmap(jax.random.fold_in, (0, None))(keys, _LATENT)
+    noise = temperature * jax.vmap(lambda key: jax.random.normal(key, (size,)))(own)
+    return LatentInput(noise, own, None if prompts.latents is None else prompts.latents[:, index])
 
 
-def write_plans(model: Model, params: Params, choose: Chooser, prompts: Prompts) -> Array:
+def write_plans(model: Network, params: Params, sampler: TokenSampler, prompts: Prompts) -> Array:
     """Fills the gaps in each plan, without repeats. EOS ends the plan of an open-ended story."""
-    count = prompts.plan.shape[1]
-    last_given = jnp.where(prompts.plan != PAD, jnp.arange(count), 0).max(1)
+    given, count = prompts.plan[..., 0], prompts.plan.shape[1]
+    last_given = jnp.where(given != PAD, jnp.arange(count), 0).max(1)
 
     def next_keyword(index: Int[Array, ""], carry: tuple[PyTree, Array]) -> tuple[PyTree, Array]:
         state, plan = carry
         before = jnp.where(index > 0, plan[:, index - 1], BOS)
         state, logits = model.bind({"params": params}).plan_step(state, before)
-        keys = sentence_keys(prompts.addresses, index)
+        keys = sentence_keys(prompts.rng_indices, index)
         keys = jax.vmap(jax.random.fold_in, (0, None))(keys, _KEYWORD)
-        may_end = choose.ends_by_itself & (index > last_given)
-        word = choose.keyword(logits, keys, plan, may_end)
+        may_end = sampler.ends_by_itself & (index > last_given)
+        word = sampler.keyword(logits, keys, plan, may_end)
         word = jnp.where((before == EOS) | (before == PAD), PAD, word)
         return state, plan.at[:, index].set(jnp.where(plan[:, index] == PAD, word, plan[:, index]))
 
-    start = model.bind({"params": params}).begin_plan(prompts.titles), prompts.plan
-    return lax.fori_loop(0, count, next_keyword, start)[1]
+    start = model.bind({"params": params}).begin_plan(prompts.titles), given
+    return lax.fori_loop(0, count, next_keyword, start)[1][..., None]
 
 
-def write_stories(model: Model, params: Params, choose: Chooser, prompts: Prompts) -> Written:
+def write_stories(
+    model: Network, params: Params, sampler: TokenSampler, prompts: Prompts
+) -> Samples:
     """Writes the lines that `prompts` leaves open."""
-    spec, (rows, count, width) = model.spec, prompts.lines.shape
-    room = min(count * width, spec.positions) if isinstance(spec, ConvSpec) else count * width
-    plan = write_plans(model, params, choose, prompts) if spec.planner else prompts.plan
+    traits, (rows, count, width) = model.spec.traits, prompts.lines.shape
+    max_length = min(count * width, traits.max_length)
+    plan = write_plans(model, params, sampler, prompts) if traits.has_plan else prompts.plan
 
-    def step(state: PyTree, word: Array, context: PyTree) -> tuple[PyTree, Float[Array, "B V"]]:
-        bound: Any = model.bind({"params": params})  # Each model reads its own kind of features.
-        state, features = bound.step(state, word, context)
-        return state, bound.logits(features)
+    def bound() -> Network:  # Anew in each loop's body, as Flax ties a bound module to one trace.
+        return model.bind({"params": params})
 
-    def write_next(story: _Story, index: Int[Array, ""]) -> tuple[_Story, Int[Array, "B T"]]:
-        bound, keys = model.bind({"params": params}), sentence_keys(prompts.addresses, index)
-        noise = choose.latent_temperature * latent_noise(keys, spec.latent_size)
-        z = None if prompts.latents is None else prompts.latents[:, index]
-        state, context = bound.begin_sentence(story.progress, index, noise, z)
+    def write_next(story: _Carry, index: Int[Array, ""]) -> tuple[_Carry, Int[Array, "B T"]]:
+        latent = latent_input(prompts, index, traits.latent_size, sampler.latent_temperature)
+        state, context = bound().begin_sentence(story.state, index, latent)
 
-        given, left = prompts.lines[:, index], room - (story.words != PAD).sum(1) - index - 1
-        limit = jnp.minimum(choose.max_tokens, left)
-        limit = jnp.where(given[:, 0] != PAD, (given != PAD).sum(1) - 1, limit)
+        given, left = prompts.lines[:, index], max_length - lengths_of(story.words) - index - 1
+        limit = jnp.minimum(sampler.max_tokens, left)
+        limit = jnp.where(given[:, 0] != PAD, lengths_of(given) - 1, limit)
         ended = story.ended | (limit < 1)
-        may_end = choose.ends_by_itself & (index > 0)
-        if spec.planner:  # Then the plan decides.
-            ended, may_end = ended | (plan[:, index] == EOS), jnp.asarray(False)
+        may_end = sampler.ends_by_itself & (index > 0)
+        if traits.has_plan:  # Then the plan decides.
+            ended, may_end = ended | (plan[:, index, 0] == EOS), jnp.asarray(False)
 
-        brief = Brief(context, keys, given, limit, jnp.full(rows, may_end))
-        start = Draft(state, jnp.where(ended, PAD, BOS), jnp.zeros_like(given), story.words)
-        end = write_sentence(Decoder(step, spec.one_pass), choose, brief, start)
-        progress = bound.end_sentence(story.progress, index, end.line, end.state)
-        return _Story(progress, end.story_words, ended | (end.line[:, 0] == EOS)), end.line
+        keys = sentence_keys(prompts.rng_indices, index)
+        constraints = SentenceConstraints(context, keys, given, limit, jnp.full(rows, may_end))
+        start = SamplingState(state, jnp.where(ended, PAD, BOS), jnp.zeros_like(given), story.words)
+        decoder = Decoder(lambda *arguments: bound().step(*arguments), traits.one_pass)
+        end = write_sentence(decoder, sampler, constraints, start)
+        state = bound().end_sentence(story.state, index, end.line, end.state)
+        return _Carry(state, end.story_words, ended | (end.line[:, 0] == EOS)), end.line
 
-    progress = model.bind({"params": params}).begin_story(prompts.titles, plan, room)
-    start = _Story(progress, jnp.zeros((rows, room), jnp.int32), prompts.titles[:, 0] == PAD)
-    return Written(lax.scan(write_next, start, jnp.arange(count))[1].swapaxes(0, 1), plan)
+    state = bound().begin_story(StoryBatch(prompts.titles, prompts.lines, plan), max_length)
+    start = _Carry(state, jnp.zeros((rows, max_length), jnp.int32), prompts.titles[:, 0] == PAD)
+    return Samples(lax.scan(write_next, start, jnp.arange(count))[1].swapaxes(0, 1), plan)
 
 
 @functools.cache
-def make_sampler(model: Model) -> Callable[[tuple[Params, Chooser], Prompts], Written]:
-    """Compiles ((params, chooser), prompts) -> stories, with the prompts sharded over devices."""
+def make_sampler(model: Network) -> Callable[[tuple[Params, TokenSampler], Prompts], Samples]:
+    """Compiles ((params, sampler), prompts) -> stories, with the prompts sharded."""
 
-    def sample(shared: tuple[Params, Chooser], prompts: Prompts) -> Written:
+    def sample(shared: tuple[Params, TokenSampler], prompts: Prompts) -> Samples:
         return write_stories(model, *shared, prompts)
 
     return devices.data_parallel(sample, same_result=False)

@@ -72,7 +72,7 @@ def _split(paragraph: str) -> Iterator[str]:
 
 
 def _marked(quotation: re.Match[str]) -> str:
-    """A stand-in of the same length, with curly marks, and with no stops inside if it is short."""
+    """A copy of the same length, with curly marks, and with no stops inside if it is short."""
     opening, speech, closing = quotation.groups()
     if len(speech) <= _LONGEST_QUOTATION:
         speech = _INNER_STOP.sub(",", speech)

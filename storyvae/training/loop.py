@@ -14,13 +14,14 @@ from etils import epath
 
 from storyvae.data.corpus import Corpus
 from storyvae.errors import UserError
-from storyvae.models.build import build
-from storyvae.models.folder import Description, SavedModel
+from storyvae.models.registry import build
 from storyvae.runtime import devices, startup
-from storyvae.runtime.checkpoints import Checkpoints
-from storyvae.spec import Execution, TrainSpec
-from storyvae.training import workdir
-from storyvae.training.feed import Feed
+from storyvae.spec.execution import Execution
+from storyvae.spec.training import TrainSpec
+from storyvae.storage.checkpoints import Checkpoints
+from storyvae.storage.model_folder import Description, SavedModel
+from storyvae.storage.workdir import claim
+from storyvae.training.loader import DataLoader
 from storyvae.training.logs import RunLog
 from storyvae.training.start import with_weights_of
 from storyvae.training.step import TrainState, TrainStep, initial_state, make_train_step
@@ -49,10 +50,12 @@ class Trainer:
         self._folder = epath.Path(folder)
         self._checkpoints = Checkpoints(self._folder)
         self._model = build(description.spec, execution)
-        self._train = Feed(corpus.train, corpus.vocabulary, description, spec)
-        self._validate = Validator(
-            self._model, Feed(corpus.valid, corpus.vocabulary, description, spec)
+        train, valid = (
+            corpus.tokenized(name, description.tokenizer) for name in ("train", "valid")
         )
+        self._train = DataLoader(*train, description, spec)
+        self._validate = Validator(self._model, DataLoader(*valid, description, spec))
+        self._unknown = np.mean(train[1][train[0].tokens[:1_000_000]] == UNK)
         self._log: RunLog | None = None
         self._signal = 0
 
@@ -90,7 +93,7 @@ class Trainer:
         """Takes the workdir. Returns the steps that the run was first planned to take."""
         run = self.description, self._spec, self._execution.precision, self._corpus.fingerprint
         devices.check_hosts_agree((run[0].spec, *run[1:]), "data or configs")
-        planned = devices.on_first_host(lambda: workdir.claim(self._folder, *run, stack))
+        planned = devices.on_first_host(lambda: claim(self._folder, *run, stack))
         devices.check_hosts_agree((self._folder / "run.json").exists(), "workdirs")
         return planned
 
@@ -100,7 +103,7 @@ class Trainer:
 
         shapes = jax.eval_shape(fresh)
         step, trees = self._checkpoints.restore_first(
-            self._checkpoints.latest_first(), self._trees(shapes)
+            self._checkpoints.latest_first(), shapes.trees(self._spec.optimizer)
         ) or (0, None)
         devices.check_hosts_agree(step, "checkpoints")
         devices.on_first_host(lambda: self._checkpoints.set_aside_after(step))
@@ -111,61 +114,48 @@ class Trainer:
             f"{self._execution.precision}."
         )
         if trees:
-            rest = trees["optimizer"]
-            optimizer = type(shapes.optimizer)(**rest[self._spec.optimizer])
-            state = TrainState(rest["step"], rest["bad_steps"], trees["params"], optimizer)
-            return devices.replicate(state)
+            return devices.replicate(shapes.with_trees(trees, self._spec.optimizer))
         state = fresh()
         if self._source:
-            unknown = np.mean(self._train.ids[self._corpus.train.tokens[:1_000_000]] == UNK)
-            _say(f"Fine-tuning. The model does not know {unknown:.1%} of the training tokens.")
+            _say(
+                f"Fine-tuning. The model does not know {self._unknown:.1%} of the training tokens."
+            )
             state = state._replace(params=with_weights_of(self._source, state.params))
         return devices.replicate(state)
-
-    def _trees(self, state: TrainState) -> dict[str, PyTree]:
-        """The state as a checkpoint holds it: the weights apart, so that they load alone."""
-        rest = {"step": state.step, "bad_steps": state.bad_steps}
-        moments = {self._spec.optimizer: state.optimizer._asdict()}
-        return {"params": state.params, "optimizer": rest | moments}
 
     def _advance(
         self, train_step: TrainStep, state: TrainState, step: int
     ) -> tuple[TrainState, int, dict[str, float], bool]:
-        """Steps until a checkpoint is due or a host asks to stop. Logs every step but the last.
-
-        Results are read one dispatch late, so the next batch is built and sent while devices work.
-        """
+        """Steps until a checkpoint is due or a host asks to stop. Logs every step but the last."""
         spec, width = self._spec, self._execution.steps_per_dispatch
         end = min(
             spec.steps, *((step // n + 1) * n for n in (spec.checkpoint_every, spec.validate_every))
         )
-        clock, clock_step = time.perf_counter(), step
-        pending, stopping = None, False
-        while True:
-            sent = None
-            if step < end and not stopping:
-                count = min(width, end - step)
-                batch = self._train.training(step, count, width, stop=bool(self._signal))
+        clock, clock_step, stopping = time.perf_counter(), step, False
+
+        def dispatches() -> Iterator[tuple[range, PyTree]]:
+            nonlocal state, step
+            for i, first in enumerate(range(step, end, width)):
+                if stopping:
+                    return
+                step = min(first + width, end)
+                batch = self._train.training(first, step - first, width, stop=bool(self._signal))
                 state, *results = train_step(state, batch)
-                sent, step = (step, count, results), step + count
-                if not pending:
+                if i == 0:
                     jax.block_until_ready(results)
                     startup.return_freed_memory()
-            if pending:
-                first, count, results = pending
-                columns, stop = jax.device_get(results)
-                speed = (first + count - clock_step) / (time.perf_counter() - clock)
-                for k, done in enumerate(range(first + 1, first + count + 1)):
-                    metrics = self._metrics(
-                        done, {name: x[k] for name, x in columns.items()}, speed
-                    )
-                    if self._is_logged(done) and done < step:
-                        self._write(done, metrics)
-                        clock, clock_step = time.perf_counter(), first + count
-                stopping |= bool(stop) or (bool(self._signal) and jax.process_count() == 1)
-                if not sent:
-                    return state, step, metrics, stopping
-            pending = sent
+                yield range(first + 1, step + 1), results
+
+        for steps, results in devices.one_ahead(dispatches()):
+            columns, stop = jax.device_get(results)
+            speed = (steps[-1] - clock_step) / (time.perf_counter() - clock)
+            for k, done in enumerate(steps):
+                metrics = self._metrics(done, {name: x[k] for name, x in columns.items()}, speed)
+                if self._is_logged(done) and done < step:
+                    self._write(done, metrics)
+                    clock, clock_step = time.perf_counter(), steps[-1]
+            stopping |= bool(stop) or (bool(self._signal) and jax.process_count() == 1)
+        return state, step, metrics, stopping
 
     def _save(self, state: TrainState, step: int, metrics: dict[str, float]) -> dict[str, float]:
         """Validates if it is time, logs and saves. Returns the scores, if any."""
@@ -184,7 +174,7 @@ class Trainer:
             "stories_seen": step * self._spec.batch_size,
             "train": dataclasses.asdict(self._spec),
         }
-        self._checkpoints.save(step, self._trees(state), notes | scores)
+        self._checkpoints.save(step, state.trees(self._spec.optimizer), notes | scores)
         return scores
 
     def _metrics(self, step: int, values: dict[str, np.ndarray], speed: float) -> dict[str, float]:
@@ -201,7 +191,7 @@ class Trainer:
 
     def _warn_of_collapse(self, step: int, kl: float, kl_weight: float) -> None:
         annealed = kl_weight == 1 or step == self._spec.steps
-        if self.description.spec.latent_size and annealed and kl < COLLAPSED_KL:
+        if self.description.spec.traits.latent_size and annealed and kl < COLLAPSED_KL:
             _LOG.warning(
                 "the latent has collapsed: KL is %.2f nats a sentence at step %d, so z barely "
                 "changes the story. Raise train.bag_weight, train.free_bits or train.word_dropout.",

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from storyvae.spec import TrainSpec
+from storyvae.spec.training import TrainSpec
 
 
 class Schedules(NamedTuple):

@@ -8,32 +8,32 @@ from flax import traverse_util
 
 from storyvae.data.corpus import Corpus
 from storyvae.errors import UserError
-from storyvae.models.build import param_shapes
-from storyvae.models.folder import Description, SavedModel
-from storyvae.spec import AnySpec, ConvSpec, Decoding
+from storyvae.models.interface import NetworkSpec
+from storyvae.models.registry import param_shapes
+from storyvae.spec.decoding import Decoding
+from storyvae.storage.model_folder import Description, SavedModel
+from storyvae.text.tokenizers.words import WordTokenizer
 from storyvae.types import Params
 
 _LOG = logging.getLogger(__name__)
 
 
 def describe(
-    spec: AnySpec, decoding: Decoding, corpus: Corpus, source: SavedModel | None = None
+    spec: NetworkSpec, decoding: Decoding, corpus: Corpus, source: SavedModel | None = None
 ) -> Description:
     """The corpus decides the words, unless a source does, and whether stories end by themselves."""
-    vocabulary = (
-        source.description.vocabulary if source else corpus.vocabulary.first(spec.vocab_size)
+    spec.check_start(from_another_model=bool(source))
+    tokenizer = (
+        source.description.tokenizer
+        if source
+        else WordTokenizer(corpus.vocabulary.first(spec.vocab_size))
     )
     counts = np.diff(corpus.train.story_starts) - 1
     open_ended = bool(counts.min() < counts.max())
-    spec = dataclasses.replace(spec, vocab_size=len(vocabulary), open_ended=open_ended)
+    spec = dataclasses.replace(spec, vocab_size=len(tokenizer.tokens), open_ended=open_ended)
     if source:
         _check_fit(spec, source)
-    elif isinstance(spec, ConvSpec) and spec.fusion:
-        raise UserError(
-            "model.fusion needs a trained first model; train without it, then name that workdir "
-            "with --init_from."
-        )
-    return Description(spec, vocabulary, int(counts.max()), decoding)
+    return Description(spec, tokenizer, int(counts.max()), decoding)
 
 
 def with_weights_of(source: SavedModel, fresh: Params) -> Params:
@@ -42,14 +42,14 @@ def with_weights_of(source: SavedModel, fresh: Params) -> Params:
     return traverse_util.unflatten_dict({name: theirs.get(name, w) for name, w in ours.items()})
 
 
-def _check_fit(spec: AnySpec, source: SavedModel) -> None:
+def _check_fit(spec: NetworkSpec, source: SavedModel) -> None:
     old, new = dataclasses.asdict(source.description.spec), dataclasses.asdict(spec)
     changes = ", ".join(
         f"model.{name}={old[name]}"
-        for name in sorted(old.keys() & new.keys() - {"open_ended", "fusion"})
+        for name in sorted(old.keys() & new.keys() - {"open_ended"})
         if old[name] != new[name]
     )
-    if type(spec) is not type(source.description.spec):
+    if spec.family != source.description.spec.family:
         raise UserError("--init_from is another kind of model; use the preset that it had.")
     theirs, ours = map(traverse_util.flatten_dict, (source.params, param_shapes(spec)))
     if any(theirs[name].shape != ours[name].shape for name in theirs.keys() & ours.keys()):

@@ -1,6 +1,6 @@
 """The compiled train step.
 
-Randomness is addressed, not threaded: a story's noise depends on (seed, step, row in the whole
+No random key is carried: a story's noise depends on (seed, step, row in the whole
 batch), so the update is the same on any number of devices and after any restart.
 """
 
@@ -9,21 +9,23 @@ from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
-import optax
+from flax import traverse_util
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, Key, PRNGKeyArray
 
-from storyvae.models.build import Model, init_params, with_zipf_biases
-from storyvae.models.forcing import Dropout, Stories
+from storyvae.models.batch import StoryBatch
+from storyvae.models.interface import Network, NetworkSpec
 from storyvae.models.loss import LossSums, loss_sums
-from storyvae.nn.softmax import Shortlist, draw_shortlist
+from storyvae.models.registry import init_params
+from storyvae.nn.dropout import Dropout
+from storyvae.nn.softmax import SampledCandidates, sample_candidates
 from storyvae.runtime import devices
-from storyvae.spec import AnySpec, TrainSpec
+from storyvae.spec.training import TrainSpec
+from storyvae.training.optimizer import apply_gradient, init_optimizer
 from storyvae.training.schedules import Schedules
 from storyvae.types import EOS, Params, PyTree
 
-_INIT, _NOISE, _SHORTLIST, VALIDATION, _DROPOUT = range(5)
-_OPTIMIZERS = {"adam": optax.scale_by_adam(), "nesterov": optax.trace(0.99, nesterov=True)}
+_INIT, _NOISE, _CANDIDATES, VALIDATION, _DROPOUT = range(5)
 
 
 class TrainState(NamedTuple):
@@ -32,12 +34,22 @@ class TrainState(NamedTuple):
     params: Params
     optimizer: PyTree
 
+    def trees(self, optimizer: str) -> dict[str, PyTree]:
+        """As a checkpoint holds it: the weights apart, so that they load alone."""
+        rest = {"step": self.step, "bad_steps": self.bad_steps, optimizer: self.optimizer._asdict()}
+        return {"params": self.params, "optimizer": rest}
+
+    def with_trees(self, trees: dict[str, PyTree], optimizer: str) -> "TrainState":
+        rest = trees["optimizer"]
+        moments = type(self.optimizer)(**rest[optimizer])
+        return TrainState(rest["step"], rest["bad_steps"], trees["params"], moments)
+
 
 class Batch(NamedTuple):
     """One device's stories for the steps of a dispatch."""
 
-    stories: Stories  # With the step as second axis.
-    rows: Int[Array, " B"]  # Places in the whole batch.
+    stories: StoryBatch  # With the step as second axis.
+    rows: Int[Array, " B"]  # Indices in the whole batch.
     steps: Int[Array, " B"]  # How many of the steps to take. The same in every row.
     stop: Bool[Array, " B"]  # This host was asked to stop. Every host learns it from the metrics.
 
@@ -51,45 +63,63 @@ def _key(seed: int, stream: int, step: Array | int = 0) -> PRNGKeyArray:
     return jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), stream), step)
 
 
-def story_keys(seed: int, stream: int, step: Array | int, rows: Int[Array, " B"]) -> PRNGKeyArray:
+def story_keys(
+    seed: int, stream: int, step: Array | int, rows: Int[Array, " B"]
+) -> Key[Array, " B"]:
     return jax.vmap(jax.random.fold_in, (None, 0))(_key(seed, stream, step), rows)
 
 
-def latent_noise(keys: PRNGKeyArray, stories: Stories, spec: AnySpec) -> Float[Array, "B S Z"]:
-    shape = stories.lines.shape[1], spec.latent_size
+def posterior_noise(
+    keys: Key[Array, " B"], stories: StoryBatch, spec: NetworkSpec
+) -> Float[Array, "B S Z"]:
+    shape = stories.lines.shape[1], spec.traits.latent_size
     return jax.vmap(lambda key: jax.random.normal(key, shape))(keys)
 
 
-def initial_state(model: AnySpec, spec: TrainSpec) -> TrainState:
+def initial_state(model: NetworkSpec, spec: TrainSpec) -> TrainState:
     params, zero = init_params(model, _key(spec.seed, _INIT)), jnp.zeros((), jnp.int32)
     if spec.zipf_bias:
-        params = with_zipf_biases(params)
-    return TrainState(zero, zero.copy(), params, jax.jit(_OPTIMIZERS[spec.optimizer].init)(params))
+        params = _with_zipf_biases(params)
+    return TrainState(zero, zero.copy(), params, init_optimizer(spec, params))
 
 
-def _shortlist(stories: Stories, step: Array, words: int, spec: TrainSpec) -> Shortlist:
-    """One shortlist for the whole batch, however it is split."""
+def _with_zipf_biases(params: Params) -> Params:
+    """Each output layer starts at Zipf's law over the ids, which are in order of frequency.
+
+    From zero, a decoder may saturate its state to express those frequencies, and stall there.
+    """
+    flat = traverse_util.flatten_dict(params)
+    for path, bias in flat.items():
+        if path[-1] in ("output_bias", "plan_bias", "bag_bias"):
+            flat[path] = -jnp.log(jnp.arange(len(bias)) + 1.0)
+    return traverse_util.unflatten_dict(flat)
+
+
+def _candidates(stories: StoryBatch, step: Array, words: int, spec: TrainSpec) -> SampledCandidates:
+    """One set for the whole batch, however it is split."""
     seen = jnp.zeros(words, jnp.int32).at[stories.title].set(1).at[stories.lines].set(1)
     seen = lax.pmax(seen, devices.AXIS)
-    return draw_shortlist(_key(spec.seed, _SHORTLIST, step), seen > 0, spec.negatives)
+    return sample_candidates(_key(spec.seed, _CANDIDATES, step), seen > 0, spec.negatives)
 
 
 def _gradient(
-    model: Model, schedules: Schedules, state: TrainState, stories: Stories, rows: Array
+    model: Network, schedules: Schedules, state: TrainState, stories: StoryBatch, rows: Array
 ) -> tuple[Params, LossSums]:
     """The gradient of the loss per sentence, and the loss's sums, over every device."""
     spec, words = schedules.spec, model.spec.vocab_size
-    shortlist = _shortlist(stories, state.step, words, spec) if spec.negatives else None
+    candidates = _candidates(stories, state.step, words, spec) if spec.negatives else None
     sentences = lax.psum((stories.lines == EOS).sum(), devices.AXIS)
 
-    def share(params: Params, stories: Stories, rows: Array) -> tuple[Array, LossSums]:
-        noise = latent_noise(story_keys(spec.seed, _NOISE, state.step, rows), stories, model.spec)
+    def share(params: Params, stories: StoryBatch, rows: Array) -> tuple[Array, LossSums]:
+        noise = posterior_noise(
+            story_keys(spec.seed, _NOISE, state.step, rows), stories, model.spec
+        )
         keys = story_keys(spec.seed, _DROPOUT, state.step, rows)
         dropout = Dropout(keys, spec.word_dropout, spec.dropout)
-        sums = loss_sums(model, params, stories, noise, shortlist, dropout, spec.free_bits)
+        sums = loss_sums(model, params, stories, noise, candidates, dropout, spec.free_bits)
         return sums.total(schedules.kl_weight(state.step), spec.bag_weight) / sentences, sums
 
-    def part(some: tuple[Stories, Array]) -> tuple[Params, LossSums]:
+    def part(some: tuple[StoryBatch, Array]) -> tuple[Params, LossSums]:
         return jax.grad(share, has_aux=True)(state.params, *some)
 
     if spec.accumulate == 1:
@@ -105,19 +135,15 @@ def _gradient(
 
 
 def _update(
-    model: Model, schedules: Schedules, state: TrainState, batch: Batch, k: Int[Array, ""]
+    model: Network, schedules: Schedules, state: TrainState, batch: Batch, k: Int[Array, ""]
 ) -> tuple[TrainState, dict[str, Array]]:
     spec, wanted = schedules.spec, k < batch.steps[0]
     stories = jax.tree.map(lambda x: x[:, k], batch.stories)
     gradient, sums = _gradient(model, schedules, state, stories, batch.rows)
     kl_weight, rate = schedules.kl_weight(state.step), schedules.learning_rate(state.step)
     loss = sums.total(kl_weight, spec.bag_weight) / sums.sentences
-    norm = jnp.sqrt(sum(jnp.vdot(g, g) for g in jax.tree.leaves(gradient)))
+    params, optimizer, norm = apply_gradient(spec, rate, gradient, state.params, state.optimizer)
     finite = jnp.isfinite(loss) & jnp.isfinite(norm)
-
-    clipped = jax.tree.map(lambda g: g * jnp.minimum(1, spec.clip_norm / norm), gradient)
-    direction, optimizer = _OPTIMIZERS[spec.optimizer].update(clipped, state.optimizer)
-    params = jax.tree.map(lambda p, d: p - rate * d, state.params, direction)
     kept = jax.tree.map(
         lambda new, old: jnp.where(finite & wanted, new, old),
         (params, optimizer),
@@ -137,7 +163,7 @@ def _update(
     }
 
 
-def make_train_step(model: Model, spec: TrainSpec, planned_steps: int = 0) -> TrainStep:
+def make_train_step(model: Network, spec: TrainSpec, planned_steps: int = 0) -> TrainStep:
     """Compiles (state, batch) -> (state, each step's metrics, whether any host wants to stop)."""
     schedules = Schedules(spec, planned_steps or spec.steps)
 

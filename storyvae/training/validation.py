@@ -7,27 +7,27 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Int
 
-from storyvae.models.build import Model
-from storyvae.models.forcing import Stories
+from storyvae.models.batch import StoryBatch
+from storyvae.models.interface import Network
 from storyvae.models.loss import LossSums, loss_sums
 from storyvae.runtime import devices
-from storyvae.training.feed import Feed
-from storyvae.training.step import VALIDATION, latent_noise, story_keys
+from storyvae.training.loader import DataLoader
+from storyvae.training.step import VALIDATION, posterior_noise, story_keys
 from storyvae.types import Params
 
 
 class Validator:
-    def __init__(self, model: Model, feed: Feed) -> None:
-        def step(params: Params, batch: tuple[Stories, Int[Array, " B"]]) -> LossSums:
+    def __init__(self, model: Network, loader: DataLoader) -> None:
+        def step(params: Params, batch: tuple[StoryBatch, Int[Array, " B"]]) -> LossSums:
             stories, rows = batch
-            noise = latent_noise(story_keys(0, VALIDATION, 0, rows), stories, model.spec)
+            noise = posterior_noise(story_keys(0, VALIDATION, 0, rows), stories, model.spec)
             return lax.psum(loss_sums(model, params, stories, noise), devices.AXIS)
 
-        self._step, self._feed = devices.data_parallel(step, same_result=True), feed
+        self._step, self._loader = devices.data_parallel(step, same_result=True), loader
 
     def __call__(self, params: Params) -> dict[str, float]:
         """A plan's cost counts in the bound, so that no score comes from gold keywords alone."""
-        batches = [self._step(params, batch) for batch in self._feed.in_order()]
+        batches = [self._step(params, batch) for batch in self._loader.in_order()]
         sums = LossSums(*np.array(jax.device_get(batches), np.float64).sum(0).tolist())
         bound = sums.total(kl_weight=1, bag_weight=0)
         with np.errstate(over="ignore"):

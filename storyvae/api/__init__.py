@@ -1,0 +1,49 @@
+"""The Python interface."""
+
+import os
+from typing import Unpack
+
+import jax
+
+from storyvae.api.latents import LatentMethods
+from storyvae.api.writing import GenerateOptions, as_story
+from storyvae.data.stories import Story
+from storyvae.errors import UserError
+from storyvae.probing.scorer import score_stories
+from storyvae.probing.scores import Latents, Score
+from storyvae.probing.trace import SentenceTrace, Trace, trace_story
+from storyvae.sampling.generator import Generator
+from storyvae.spec.checks import MAX_DRAWS
+from storyvae.spec.decoding import Request
+from storyvae.spec.execution import Execution
+from storyvae.storage.model_folder import SHIPPED_MODEL, read_model
+
+__all__ = ["Latents", "Score", "SentenceTrace", "Story", "StoryModel", "Trace", "load"]
+
+
+class StoryModel(LatentMethods):
+    """A trained model. `storyvae.load` makes one.
+
+    Where a method takes a story, plain text stands for one with no title. Sentences count from 0.
+    Given latents decode to their likeliest words, unless `temperature` or `decoding` is named.
+    """
+
+    def score(self, story: Story | str, *, draws: int = 20, seed: int = 0) -> Score:
+        """How likely the story is under its title, from `draws` of each sentence's z."""
+        if not 0 < draws <= MAX_DRAWS:
+            raise UserError(f"draws is {draws}; give a number from 1 to {MAX_DRAWS}.")
+        stories = [self._encode(as_story(story))]
+        (s,) = score_stories(self._generator, stories, draws, Request(seed=seed).seed)
+        return Score(s.weighted, s.bound, s.kl, s.tokens)
+
+    def trace(self, title: str, *, seed: int = 0, **options: Unpack[GenerateOptions]) -> Trace:
+        """The story that `generate` writes, with each word's attention, cache and gate."""
+        (row,), request = self._request([title], seed, 1, 1, options)
+        return trace_story(self._generator, row, request)
+
+
+def load(path: str | os.PathLike[str] | None = None, *, precision: str = "float32") -> StoryModel:
+    """Opens an export, a workdir at its best checkpoint, or by default the shipped model."""
+    execution = Execution.for_platform(jax.default_backend(), precision)
+    saved = read_model(SHIPPED_MODEL if path is None else os.path.expanduser(path))
+    return StoryModel(Generator(saved.description, saved.params, execution))

@@ -1,0 +1,1 @@
+"""Hierarchical (Fan et al. 2018)."""

@@ -1,0 +1,68 @@
+"""A latent for each sentence: its posterior, its prior and the bag-of-words head."""
+
+from typing import NamedTuple
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Key
+
+from storyvae.models import priors
+from storyvae.nn.gaussian import Gaussian, GaussianHead
+from storyvae.nn.linear import Dense
+from storyvae.nn.pointer import OutputFeatures
+from storyvae.nn.softmax import OutputLayer
+
+
+class LatentInput(NamedTuple):
+    """How the sampler draws one sentence's z."""
+
+    noise: Float[Array, "B Z"]  # Normal, scaled by the latent temperature.
+    keys: Key[Array, " B"]
+    given: Float[Array, "B Z"] | None = None  # Where it is not NaN, z itself.
+
+
+class LatentOutput(NamedTuple):
+    posterior: Gaussian
+    prior: Gaussian  # With the prior's mean and variance.
+    kl: Float[Array, "B S"]
+    log_ratio: Float[Array, "B S"]  # log p(z) - log q(z), the importance weight.
+    bag: OutputFeatures
+
+
+class Latent(nn.Module):
+    """A `size` of 0 switches it off: z then has no dimensions."""
+
+    size: int
+    prior_name: str
+    prior_size: int
+    bag_size: int
+    precision: str
+
+    def setup(self) -> None:
+        self.recognition = GaussianHead(self.size, 0, self.precision)
+        self.prior = priors.find(self.prior_name)(self.size, self.prior_size, self.precision)
+        self.bag_hidden = Dense(self.bag_size, self.precision)
+
+    def infer(
+        self, noise: Float[Array, "B S Z"], *inputs: Float[Array, "B S _"]
+    ) -> tuple[Float[Array, "B S Z"], Gaussian | None]:
+        """A sample of the posterior, and the posterior (eq. 3)."""
+        posterior = self.recognition(*inputs) if self.size else None
+        return posterior.sample(noise) if posterior else noise, posterior
+
+    def output(
+        self,
+        z: Float[Array, "B S Z"],
+        posterior: Gaussian,
+        c: Float[Array, "B S C"],
+        bag: OutputLayer,
+    ) -> LatentOutput:
+        prior, features = self.prior(c), OutputFeatures(bag, jnp.tanh(self.bag_hidden(z, c)))
+        log_ratio = prior.log_density(z) - posterior.log_density(z)
+        return LatentOutput(
+            posterior, prior.moments(), prior.kl_from(posterior, z), log_ratio, features
+        )
+
+    def sample(self, c: Float[Array, "B C"], draw: LatentInput) -> Float[Array, "B Z"]:
+        z = self.prior(c).sample(draw.noise, draw.keys) if self.size else draw.noise
+        return z if draw.given is None else jnp.where(jnp.isnan(draw.given), z, draw.given)

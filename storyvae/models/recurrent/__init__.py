@@ -1,0 +1,1 @@
+"""CVAE-Cache, Plan-CVAE and their recurrent baselines."""

@@ -1,0 +1,77 @@
+"""Stories in one model's token ids, checked against its limits."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from storyvae.data.limits import checked_words
+from storyvae.data.stories import Story
+from storyvae.errors import UserError
+from storyvae.spec.checks import MAX_SENTENCES
+from storyvae.storage.model_folder import Description
+from storyvae.text.tokenizers.interface import Ids
+from storyvae.types import EOS, UNK
+
+
+class EncodedStory(NamedTuple):
+    """Each line ends with EOS. An empty line or keyword is a gap, for the sampler to fill."""
+
+    title: Ids
+    lines: Sequence[Ids]
+    plan: Sequence[Ids]  # Empty if the model has no planner.
+
+
+class StoryEncoder:
+    def __init__(self, description: Description) -> None:
+        self._spec, self._tokenizer, *_ = description
+        self._traits = self._spec.traits
+
+    def line(self, text: str, what: str) -> list[int]:
+        checked_words(text, what)
+        return self._tokenizer.encode(text)
+
+    def title(self, title: str, where: str = "") -> list[int]:
+        """A missing title reads as one unknown word."""
+        return self.line(title, f"{where}the title") if title.strip() else [UNK, EOS]
+
+    def __call__(self, story: Story, where: str = "") -> EncodedStory:
+        """A story that has no plan of its own gets RAKE's, as in training."""
+        if not 0 < len(story.sentences) <= MAX_SENTENCES:
+            raise UserError(
+                f"{where}the story has {len(story.sentences)} sentences; give it from 1 to "
+                f"{MAX_SENTENCES:,}."
+            )
+        title = self.title(story.title, where)
+        lines = [self.line(s, f"{where}sentence {i}") for i, s in enumerate(story.sentences, 1)]
+        if (tokens := sum(map(len, lines)) + self._spec.open_ended) > self._traits.max_length:
+            raise UserError(
+                f"{where}the story has {tokens} tokens, and this model has "
+                f"{self._traits.max_length} positions; shorten it."
+            )
+        if self._traits.has_plan and len(story.plan) == len(lines):
+            return EncodedStory(title, lines, [*map(self._tokenizer.encode_keyword, story.plan)])
+        return EncodedStory(title, lines, self.plan_of(title, lines))
+
+    def plan_of(self, title: Ids, lines: Sequence[Ids]) -> list[list[int]]:
+        """The keywords of these sentences. With none, a planner may start from the title's."""
+        if self._traits.title_starts_plan and not lines:
+            return self._tokenizer.title_keywords(title)
+        return self._tokenizer.keywords(title, lines) if self._traits.has_plan else []
+
+    def keyword(self, word: str) -> list[int]:
+        """A user's. A blank is a gap."""
+        if not self._traits.has_plan:
+            raise UserError("this model has no planner, so it takes no keywords; train plan_cvae.")
+        ids = self._tokenizer.encode_keyword(word.strip()) if word.strip() else []
+        if UNK in ids:
+            raise UserError(
+                f"the model does not know the keyword {word.strip()!r}; give single, commoner "
+                "words, separated by commas."
+            )
+        return ids
+
+    def decode(
+        self, lines: Iterable[Ids], plan: Iterable[Ids]
+    ) -> tuple[list[str], tuple[str, ...]]:
+        """The text of each line, and the keywords."""
+        keywords = filter(None, map(self._tokenizer.decode_keyword, plan))
+        return [*map(self._tokenizer.decode, lines)], tuple(keywords)

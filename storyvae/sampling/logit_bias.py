@@ -1,0 +1,67 @@
+"""Corrections for what a low temperature does to stories.
+
+It starves rare words, ends sentences early, and gives every hero the same few names.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jaxtyping import Array, Bool, Float, Int, Key
+
+from storyvae.spec.decoding import Decoding
+from storyvae.text.tokenizers.interface import Tokenizer
+from storyvae.types import EOS
+
+_COMMON_WORDS = 100  # These hold the grammar together, and get no bonus.
+
+
+@struct.dataclass
+class LogitBias:
+    """Words are numbered commonest first, so by Zipf's law log(id) measures how rare one is."""
+
+    fresh_bonus: Float[np.ndarray, " V"]  # For a word that the story does not hold yet.
+    keyword_bonus: Float[np.ndarray, " V"]
+    stop_penalty: Float[np.ndarray, " V"]
+    names: Int[np.ndarray, " N"]  # The words that are written with a capital.
+    name_temperature: float  # 0: names are chosen like any other word.
+
+    @classmethod
+    def of(cls, d: Decoding, tokenizer: Tokenizer) -> "LogitBias | None":
+        if not (d.rarity or d.plan_rarity or d.stop_penalty or d.name_temperature):
+            return None
+        words = tokenizer.tokens
+        ids = np.arange(len(words), dtype=np.float32)
+        rareness = np.log(np.maximum(ids / _COMMON_WORDS, 1))
+        stops = np.isin(words, [".", "!", "?"]) | (ids == EOS)
+        return cls(
+            d.rarity * rareness,
+            d.plan_rarity * rareness,
+            d.stop_penalty * stops.astype(np.float32),
+            np.array(tokenizer.names, np.int32),
+            float(d.name_temperature),
+        )
+
+    def apply(self, logits: Float[Array, "B V"], story: Int[Array, "B W"]) -> Float[Array, "B V"]:
+        written = jnp.arange(len(story))[:, None], story
+        return (logits + self.fresh_bonus).at[written].set(logits[written]) - self.stop_penalty
+
+    def resample_names(
+        self,
+        word: Int[Array, " B"],
+        logits: Float[Array, "B V"],
+        keys: Key[Array, " B"],
+        story: Int[Array, "B W"],
+    ) -> Int[Array, " B"]:
+        """Where `word` brings in a new name, draws again among the names."""
+        if not len(self.names):
+            return word
+        keys = jax.vmap(jax.random.fold_in, (0, None))(keys, 1)
+        odds = logits[:, self.names] / jnp.maximum(self.name_temperature, 1e-6)
+        name = jnp.asarray(self.names)[jax.vmap(jax.random.categorical)(keys, odds)]
+        is_new = _holds(self.names, word) & ~_holds(story, word)
+        return jnp.where(is_new & (self.name_temperature > 0), name, word)
+
+
+def _holds(words: Int[Array | np.ndarray, "*B N"], word: Int[Array, " B"]) -> Bool[Array, " B"]:
+    return (word[:, None] == words).any(1)

@@ -1,0 +1,31 @@
+"""The settings that decide speed."""
+
+import dataclasses
+
+from storyvae.spec.checks import check_choice, check_range
+
+PRECISIONS = ("float32", "bfloat16")
+
+
+@dataclasses.dataclass(frozen=True)
+class Execution:
+    """How the function is computed. Apart from `precision`, these change speed alone."""
+
+    precision: str = "float32"
+    block_rows: int = 0  # Rows a recurrence steps at once, skipping padding. 0: one plain scan.
+    unroll: int = 1  # Of the plain scan.
+    softmax_rows: int = 0  # Tokens the output layer scores at once. 0: one plain softmax.
+    softmax_words: int = 2048  # Words it scores at once.
+    steps_per_dispatch: int = 1
+
+    def __post_init__(self) -> None:
+        check_choice(self, "", "precision", *PRECISIONS)
+        check_range(self, "execution.", "block_rows softmax_rows", 0)
+        check_range(self, "execution.", "unroll softmax_words steps_per_dispatch", 1)
+
+    @classmethod
+    def for_platform(cls, platform: str, precision: str = "float32") -> "Execution":
+        """The defaults: a CPU is bound by arithmetic, an accelerator by launches."""
+        if platform == "cpu":
+            return cls(precision, block_rows=80, softmax_rows=512)
+        return cls(precision, unroll=4, softmax_rows=2048, softmax_words=32768)

@@ -1,0 +1,1 @@
+"""What is kept on disk: versioned records, checkpoints, workdirs and exported models."""

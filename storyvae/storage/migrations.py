@@ -1,0 +1,37 @@
+"""Each format's version, and the steps that bring an older record up to it."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from storyvae.errors import UserError
+
+Record: TypeAlias = dict[str, Any]
+
+
+def with_family(model: Record) -> Record:
+    """Models and configs from before families were named are known by their fields."""
+    return {"family": "convolutional" if "decoder_widths" in model else "recurrent"} | model
+
+
+# Step i takes version i + 1 to the next. A new step needs a fixture in tests/released/.
+MIGRATIONS: dict[str, list[Callable[[Record], Record]]] = {
+    "corpus": [lambda record: record | {"has_text": False}],
+    "model": [lambda record: record | {"model": with_family(record["model"])}],
+    **{kind: [] for kind in ("vocabulary", "run", "checkpoint", "stories", "scores", "sheets")},
+}
+VERSIONS = {kind: len(steps) + 1 for kind, steps in MIGRATIONS.items()}
+
+
+class NewerFormatError(UserError):
+    """A file comes from a later release."""
+
+
+def migrate(record: Record, kind: str, version: int, where: str) -> Record:
+    if version > VERSIONS[kind]:
+        raise NewerFormatError(
+            f"{where} has {kind} format {version}, and this release reads up to "
+            f"{VERSIONS[kind]}; upgrade storyvae."
+        )
+    for step in MIGRATIONS[kind][version - 1 :]:
+        record = step(record)
+    return record

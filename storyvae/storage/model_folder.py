@@ -1,0 +1,123 @@
+"""A model on disk: a workdir or an export. Either can be moved, and neither holds code."""
+
+import dataclasses
+import pathlib
+import zipfile
+import zlib
+from typing import Any, NamedTuple
+
+import numpy as np
+from etils import epath
+from flax import traverse_util
+
+from storyvae.errors import UserError
+from storyvae.models.interface import NetworkSpec
+from storyvae.models.registry import model_spec, param_shapes
+from storyvae.spec.decoding import Decoding
+from storyvae.storage import files
+from storyvae.storage.checkpoints import Checkpoints
+from storyvae.storage.records import read_record, read_vocabulary, write_record, write_vocabulary
+from storyvae.text.tokenizers.interface import Tokenizer
+from storyvae.text.tokenizers.words import WordTokenizer
+from storyvae.types import Params
+
+SHIPPED_MODEL = pathlib.Path(__file__).parents[1] / "shipped"
+_WEIGHTS = "weights.npz"
+
+
+class Description(NamedTuple):
+    """All that a model is, but its weights."""
+
+    spec: NetworkSpec
+    tokenizer: Tokenizer
+    sentences: int  # In a story. The most, if stories are open-ended.
+    decoding: Decoding = Decoding()  # Unless the user says otherwise.
+
+    def write(self, folder: epath.Path, training: dict[str, Any] | None = None) -> None:
+        if self.tokenizer.vocabulary:
+            write_vocabulary(folder, self.tokenizer.vocabulary)
+        write_record(
+            folder / "model.json",
+            "model",
+            model={"family": self.spec.family} | dataclasses.asdict(self.spec),
+            sentences=self.sentences,
+            decoding=dataclasses.asdict(self.decoding),
+            training=training,
+        )
+
+    @classmethod
+    def read(cls, folder: epath.Path) -> "Description":
+        if not (folder / "model.json").exists():
+            raise UserError(
+                f"{folder} holds no model; name a workdir of `train` or a folder from `export`."
+            )
+        record = read_record(folder / "model.json", "model")
+        vocabulary = read_vocabulary(folder)
+        try:
+            spec, decoding = model_spec(**record["model"]), Decoding(**record.get("decoding", {}))
+            description = cls(spec, WordTokenizer(vocabulary), int(record["sentences"]), decoding)
+        except (KeyError, TypeError):
+            raise UserError(
+                f"{folder / 'model.json'} has unknown or missing fields; restore it, or "
+                "upgrade storyvae."
+            ) from None
+        if len(vocabulary) != description.spec.vocab_size:
+            raise UserError(
+                f"{folder / 'vocabulary.json'} belongs to another model; restore the original."
+            )
+        return description
+
+
+class SavedModel(NamedTuple):
+    description: Description
+    params: Params
+    training: dict[str, Any]  # Where the weights came from: step, stories seen, validation scores.
+
+
+def read_model(path: epath.PathLike) -> SavedModel:
+    """Opens an export, or a workdir at its best checkpoint."""
+    folder = epath.Path(path)
+    description = Description.read(folder)
+    if not (folder / "run.json").exists():
+        training = read_record(folder / "model.json", "model")["training"]
+        return SavedModel(description, _read_weights(folder / _WEIGHTS, description.spec), training)
+    checkpoints = Checkpoints(folder)
+    found = checkpoints.restore_first(
+        checkpoints.best_first(), {"params": param_shapes(description.spec)}
+    )
+    if found is None:
+        raise UserError(
+            f"{folder} has no checkpoint yet; let `train` reach train.checkpoint_every steps."
+        )
+    step, tree = found
+    training = read_record(folder / "run.json", "run") | {"step": step} | checkpoints.notes(step)
+    return SavedModel(description, tree["params"], training)
+
+
+def export_model(model: SavedModel, out: str, float16: bool = False) -> None:
+    """Writes the weights and their description, without the optimiser, to a new folder."""
+    weights = traverse_util.flatten_dict(model.params, sep="/")
+    arrays: dict[str, Any] = {
+        name: np.asarray(w, np.float16 if float16 else np.float32) for name, w in weights.items()
+    }
+    if not all(np.isfinite(array).all() for array in arrays.values()):
+        raise UserError("some weights are too large for float16; export without --float16.")
+    with files.new_folder(out) as folder:
+        np.savez(folder / _WEIGHTS, **arrays)
+        model.description.write(folder, model.training)
+
+
+def _read_weights(path: epath.Path, spec: NetworkSpec) -> Params:
+    try:
+        with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
+            weights = {name: archive[name].astype(np.float32) for name in archive.files}
+    except (ValueError, EOFError, TypeError, zipfile.BadZipFile, zlib.error):
+        raise UserError(
+            f"{path} is damaged or holds more than plain arrays; export the model again."
+        ) from None
+    expected = traverse_util.flatten_dict(param_shapes(spec), sep="/")
+    if {name: w.shape for name, w in weights.items()} != {
+        name: w.shape for name, w in expected.items()
+    }:
+        raise UserError(f"{path} does not fit the model.json beside it; export the model again.")
+    return traverse_util.unflatten_dict(weights, sep="/")

@@ -1,0 +1,1 @@
+"""Text to a model's token ids, and back."""

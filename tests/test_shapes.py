@@ -1,0 +1,48 @@
+"""The shape annotations hold. They are checked while each network's loss and sampler are traced."""
+
+import functools
+import os
+import subprocess
+import sys
+
+import beartype
+import jax
+import jaxtyping
+import numpy as np
+import pytest
+
+
+def check(function):
+    """Not constructors, as JAX builds pytrees with placeholders for leaves."""
+    return function if function.__name__ == "__init__" else beartype.beartype(function)
+
+
+def trace_everything():
+    checked = ["storyvae.nn", "storyvae.models", "storyvae.sampling"]
+    jaxtyping.install_import_hook(checked, "tests.test_shapes.check")
+
+    from storyvae.models.loss import loss_sums
+    from storyvae.models.parts.cache import push
+    from storyvae.models.registry import build, param_shapes
+    from storyvae.sampling.sampler import write_stories
+    from tests.helpers import CONV, FAST, PRESETS, batch, random_stories, token_sampler
+    from tests.test_sampler import prompts
+
+    for spec in (CONV, *map(PRESETS.get, ("plan_cache_cvae", "plan_cvae", "plan_and_write"))):
+        model, params = build(spec, FAST), param_shapes(spec)
+        stories = batch(random_stories(0, [6, 4]), spec)
+        noise = np.zeros((*stories.lines.shape[:2], spec.traits.latent_size), np.float32)
+        jax.eval_shape(functools.partial(loss_sums, model), params, stories, noise)
+        write = functools.partial(write_stories, model, sampler=token_sampler(temperature=1))
+        jax.eval_shape(write, params, prompts=prompts(2))
+
+    with pytest.raises(jaxtyping.TypeCheckError):
+        jax.eval_shape(push, np.ones((1, 5), int), np.ones((2, 5), int))
+
+
+def test_arrays_have_their_annotated_shapes():
+    """In a new process, as the hook must come before the imports."""
+    command = sys.executable, "-c", f"import {__name__} as this; this.trace_everything()"
+    root = os.path.dirname(os.path.dirname(__file__))
+    done = subprocess.run(command, cwd=root, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
