@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/installed
 
-.PHONY: demo test test-all lint notebooks stand-ins install-check
+.PHONY: demo tour test test-all lint notebooks stand-ins install-check
 
 $(READY): pyproject.toml requirements.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "storyvae needs Python 3.11 or later; try: make PYTHON=python3.11")'
@@ -11,21 +11,25 @@ $(READY): pyproject.toml requirements.txt
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
 	touch $@
 
-# Each demo works in a new folder under runs/.
 demo: $(READY)
-	$(BIN)/storyvae generate --title="Lake fun" --samples=3
-	@mkdir -p runs && run=$$(mktemp -d runs/demo-XXXX) && set -ex && \
+	@$(BIN)/storyvae generate --model=smol-360m --title="Lake fun" --samples=3 || { \
+	echo "smol-360m is not available, so the embedded model writes instead. It makes less sense."; \
+	$(BIN)/storyvae generate --title="Lake fun" --samples=3; }
+
+# Prepares, trains, generates and scores on a tiny corpus, in a new folder under runs/.
+tour: $(READY)
+	@mkdir -p runs && run=$$(mktemp -d runs/tour-XXXX) && set -ex && \
 	$(BIN)/storyvae prepare --train=storyvae/data/demo.csv --out=$$run/data && \
 	$(BIN)/storyvae train --config=configs/rocstories.py:cvae_cache,tiny --data=$$run/data --workdir=$$run/model && \
 	$(BIN)/storyvae generate --model=$$run/model --titles=$$run/data/test.csv --out=$$run/stories.jsonl && \
 	$(BIN)/storyvae evaluate --stories=$$run/stories.jsonl --references=$$run/data/test.csv
 
 test: $(READY)
-	$(BIN)/pytest -q -n 2 --dist loadfile -m "not processes"
+	$(BIN)/pytest -q -n 2 --dist loadfile -m "not processes" $(TESTS)
 
 # Also the tests that kill real processes or start several hosts.
-test-all: $(READY)
-	$(BIN)/pytest -q -n 2 --dist loadfile
+test-all: test
+	$(BIN)/pytest -q -n 2 --dist loadfile -m processes
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -37,10 +41,10 @@ notebooks: $(READY)
 	@copy=$$(mktemp -d) && trap 'rm -rf "$$copy"' EXIT && cp notebooks/*.ipynb "$$copy" && \
 	PATH="$(abspath $(BIN)):$$PATH" TMPDIR="$$copy" python .ci/execute_notebooks.py "$$copy"
 
-# Installs PyTorch, and downloads two small models.
+# Installs PyTorch, and downloads three small models.
 stand-ins: $(READY)
 	$(BIN)/python -m pip install --quiet --editable '.[stand-ins]' torch==2.13.0
-	$(BIN)/pytest -q tests/test_stand_ins.py
+	$(BIN)/pytest -q tests/test_stand_ins.py tests/test_base.py
 
 install-check:
 	PYTHON=$(PYTHON) bash .ci/install-check

@@ -15,25 +15,19 @@ from scipy import stats
 
 from storyvae.cli.scoring import EMBEDDER, LANGUAGE_MODEL
 from storyvae.data.readers import Row
+from storyvae.evaluation.openmeva import NAMES, unmasked
 from storyvae.evaluation.stand_ins import StandIns, chance_of_winning
 from storyvae.evaluation.uniform import Speller
 from storyvae.metrics import resampling
 
 _RATINGS = flags.DEFINE_string("ratings", None, "OpenMEVA's mans_roc.json.", required=True)
-_NAMES = {"[FEMALE]": "Mary", "[MALE]": "John", "[NEUTRAL]": "Sam"}  # The file masks its names.
-
-
-def unmasked(text: str) -> str:
-    for mask, name in _NAMES.items():
-        text = text.replace(mask, name)
-    return text.replace(" n ' t", " n't").replace(" ' ", " '")
 
 
 def main(_: list[str]) -> None:
     items = list(json.loads(pathlib.Path(_RATINGS.value).read_bytes()).values())
     systems = sorted(items[0]["gen"])
     ratings = np.array([[item["gen"][name]["score"] for name in systems] for item in items])
-    spell = Speller([Row("", "", (" ".join(["Dear", *_NAMES.values()]),), "")])
+    spell = Speller([Row("", "", (" ".join(["Dear", *NAMES.values()]),), "")])
     openings = [spell([unmasked(item["prompt"])]) for item in items]
     endings = [spell([unmasked(item["gen"][name]["text"])]) for item in items for name in systems]
     own = np.arange(len(items)).repeat(len(systems))

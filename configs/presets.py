@@ -28,7 +28,12 @@ SWITCHES: dict[str, dict] = {
     "plan_cvae": _HISTORY | _NO_ATTENTION | {"planner": "expand"},
     "plan_cache_cvae": {"planner": "guided", "title_in_cache": True, "pointer": True},
 }
-PRESETS = (*SWITCHES, "hierarchical")
+PRETRAINED: dict[str, dict] = {
+    "transformer_cvae": {},
+    "transformer_lm": _NO_LATENT | {"plan": False},
+}
+PAPER_PRESETS = (*SWITCHES, "hierarchical")
+PRESETS = (*PAPER_PRESETS, *PRETRAINED)
 SCALES = ("tiny", "small", "paper")
 
 # Each field at the three scales.
@@ -76,6 +81,41 @@ _GUIDED_TRAIN = {
     "dropout": (0.0, 0.1, 0.3),
     "negatives": (0, 3000, 0),
 }
+_TRANSFORMER = {
+    "base": tuple(f"HuggingFaceTB/SmolLM2-{size}" for size in ("135M", "360M", "1.7B")),
+    "lora_rank": (8, 8, 4),
+}
+_TRANSFORMER_PARTS = {
+    "family": "transformer",
+    "vocab_size": 0,  # The base decides.
+    "latent_size": 32,
+    "prior": "gaussian",
+    "prior_size": 128,
+    "bag_size": 128,
+    "plan": True,
+    "cache_size": 0,
+    "cache_hidden_size": 64,
+}
+_TRANSFORMER_TRAIN = {
+    "steps": (100, 220, 56),
+    "batch_size": (4, 4, 3),
+    "learning_rate": (0.001, 0.0008, 0.001),
+    "warmup_fraction": (0.03, 0.03, 0.03),
+    "decay_fraction": (0.8, 0.8, 0.8),
+    "free_bits": (4.0, 4.0, 4.0),
+    "negatives": (0, 0, 0),
+    "log_every": (10, 10, 5),
+    "checkpoint_every": (50, 55, 14),
+    "validate_every": (100, 220, 56),
+    "validation_stories": (64, 64, 12),
+}
+_TRANSFORMER_DECODING = {
+    "temperature": 0.4,
+    "plan_temperature": 0.4,
+    "latent_temperature": 0.3,
+    "block_ngrams": 4,
+    "max_tokens": 24,
+}
 
 
 def parse(choice: str) -> tuple[str, str]:
@@ -108,6 +148,7 @@ def preset_config(preset: str, scale: str) -> ConfigDict:
         "accumulate": 1,
         "seed": 0,
         "max_bad_steps": 10,
+        "validation_stories": 0,
         # Without it, these two stall for much of a short run.
         "zipf_bias": scale == "small" and preset in ("plan_and_write", "cont_as2s"),
     }
@@ -126,12 +167,17 @@ def preset_config(preset: str, scale: str) -> ConfigDict:
         "plan_rarity": 0.0,
         "stop_penalty": 0.0,
         "name_temperature": 0.0,
+        "best_of": 1,
     }
     # Speed alone. A field left unset takes the platform's default.
     speed = "block_rows", "unroll", "softmax_rows", "softmax_words", "steps_per_dispatch"
     config.execution = {name: config_dict.placeholder(int) for name in speed}
 
-    if preset == "hierarchical":
+    if preset in PRETRAINED:
+        config.model = at(scale, _TRANSFORMER) | _TRANSFORMER_PARTS | PRETRAINED[preset]
+        config.train.update(at(scale, _TRANSFORMER_TRAIN))
+        config.decoding.update(_TRANSFORMER_DECODING)
+    elif preset == "hierarchical":
         config.model = at(scale, _CONVOLUTIONAL) | {"family": "convolutional", "fusion": False}
         config.train.update(at(scale, _CONVOLUTIONAL_TRAIN))
         config.decoding.update(temperature=0.8, top_k=10)

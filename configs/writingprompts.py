@@ -18,9 +18,12 @@ _TRAIN = {
 def get_config(choice: str = "") -> ConfigDict:
     preset, scale = presets.parse(choice)
     config = presets.preset_config(preset, scale)
+    config.decoding.max_tokens = 64
+    if preset in presets.PRETRAINED:
+        config.train.update(batch_size=1, validation_stories=8)
+        return config.lock()
     train = presets.at(scale, _TRAIN)
     config.model.vocab_size = _VOCAB_SIZE[presets.SCALES.index(scale)]
-    config.decoding.max_tokens = 64
     if preset == "hierarchical":
         config.model.positions = 1536  # 1,000 tokens, and an end token for each sentence.
         del train["learning_rate"]

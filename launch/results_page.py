@@ -4,7 +4,7 @@ import pathlib
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from storyvae.configs.presets import PRESETS
+from storyvae.configs.presets import PAPER_PRESETS
 from storyvae.errors import UserError
 from storyvae.evaluation.baselines import LOOK_UP, UNRELATED, paper_rows
 from storyvae.evaluation.results import Result
@@ -12,7 +12,7 @@ from storyvae.evaluation.table import HEADINGS, Table
 from storyvae.metrics import resampling
 
 # Each run's preset, and its changes to that.
-RUNS = {preset: (preset,) for preset in PRESETS} | {
+RUNS = {preset: (preset,) for preset in PAPER_PRESETS} | {
     "cvae_cache_50": ("cvae_cache", "--config.model.cache_size=50")
 }
 BASELINES = {UNRELATED: "unrelated", LOOK_UP: "look_up"}

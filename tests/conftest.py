@@ -20,6 +20,10 @@ def pytest_configure(config):
         folder = tempfile.TemporaryDirectory()
         config.add_cleanup(folder.cleanup)
         os.environ["JAX_COMPILATION_CACHE_DIR"] = folder.name
+        os.environ["HF_HOME"] = os.environ.get(
+            "HF_HOME", os.path.expanduser("~/.cache/huggingface")
+        )
+        os.environ["XDG_CACHE_HOME"] = folder.name
         os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
 
 
@@ -32,6 +36,14 @@ def data(tmp_path_factory):
     folder = tmp_path_factory.mktemp("prepared") / "data"
     prepare({"train": [str(DEMO)]}, str(folder))
     return folder
+
+
+@pytest.fixture(scope="session")
+def base(tmp_path_factory):
+    """The folder of a tiny random pretrained base."""
+    from tests.llama_base import write_base
+
+    return write_base(tmp_path_factory.mktemp("base"))
 
 
 @pytest.fixture

@@ -108,9 +108,9 @@ def test_python_writes_what_the_command_writes(cli, export):
 
 def test_a_story_goes_on_from_an_opening_to_the_length_asked_for(export):
     model, opening = storyvae.load(export), "Dr. Quill had a zeppelin. It was late!"
-    story = model.generate("The dog", opening=opening, sentences=7, beam_size=3)
+    story = model.generate("The dog", opening=opening, sentences=7, beam_size=3, ending="Fin!")
     assert story.sentences[:2] == ("Dr. Quill had a zeppelin.", "It was late!")
-    assert len(story.sentences) == 7
+    assert story.sentences[6:] == ("Fin!",)
 
 
 def test_fine_tuning_starts_from_another_models_weights_and_words(cli, export, tmp_path):

@@ -31,6 +31,7 @@ DOORS = {
     "matplotlib": ("evaluation/plots.py", "evaluation/report.py"),
     "torch": "evaluation/stand_ins.py",
     "transformers": "evaluation/stand_ins.py",
+    "huggingface_hub": "models/transformer/base.py",
     "orbax": "storage/checkpoints.py",
     "tensorflow_datasets": ("data/builders.py", "data/datasets.py"),
 }

@@ -11,7 +11,7 @@ import pytest
 
 from storyvae.api import StoryModel
 from storyvae.cli.config import read_config, specs
-from storyvae.configs.presets import PRESETS, SCALES
+from storyvae.configs.presets import PAPER_PRESETS, SCALES
 from storyvae.data.corpus import Corpus
 from storyvae.data.prepare import prepare
 from storyvae.models.registry import build
@@ -73,7 +73,7 @@ def recited(saved):
     return {story.title: list(story.sentences) for story in stories}
 
 
-@pytest.mark.parametrize("preset", [name for name in PRESETS if name != "hierarchical"])
+@pytest.mark.parametrize("preset", [name for name in PAPER_PRESETS if name != "hierarchical"])
 def test_each_preset_learns_a_tiny_corpus_by_heart(three_stories, preset):
     assert recited(train(preset, three_stories, 150, "train.batch_size=3")) == BY_HEART
 
@@ -132,7 +132,9 @@ def test_changing_keyword_i_changes_sentence_i(cli, refused, tmp_path):
 @pytest.mark.parametrize("corpus", ["rocstories", "writingprompts"])
 @pytest.mark.parametrize("scale", SCALES)
 def test_every_preset_is_a_different_model_at_every_scale(corpus, scale):
-    models = {name: specs(read_config(f"{corpus}:{name},{scale}"), "cpu").model for name in PRESETS}
+    models = {
+        name: specs(read_config(f"{corpus}:{name},{scale}"), "cpu").model for name in PAPER_PRESETS
+    }
     assert len({dataclasses.astuple(model) for model in models.values()}) == 13
     for name, model in models.items():
         assert bool(model.traits.latent_size) == ("cvae" in name)

@@ -16,8 +16,9 @@ from storyvae.models.registry import build
 from storyvae.probing.scorer import score_stories
 from storyvae.sampling.encoding import EncodedStory
 from storyvae.sampling.generator import Generator
+from storyvae.sampling.prompts import rows_of
 from storyvae.sampling.sampler import Prompts, latent_input
-from storyvae.spec.decoding import Decoding
+from storyvae.spec.decoding import Decoding, Request
 from storyvae.storage.model_folder import Description
 from tests import reference
 from tests.helpers import (
@@ -247,3 +248,24 @@ def test_misuse_is_named(spec, call, message):
 def test_a_story_in_a_notebook_is_text():
     shown = Story(title="<i>", sentences=("a < b & <img>",), plan=("<u>",))._repr_html_()
     assert all(text in shown for text in ("&lt;i&gt;", "a &lt; b &amp; &lt;img&gt;", "&lt;u&gt;"))
+
+
+def test_best_of_keeps_the_draft_that_owes_most_to_its_title():
+    """With no latent and no plan, `score` is exact."""
+    generator = Generator(*parts(PRESETS["s2s"]), PLAIN)
+    model, titles = StoryModel(generator), ["w6 w7", "w9", "w12 w8"]
+    drafts = model.generate_many(titles, samples=6, temperature=1, batch_size=6)
+
+    def merit(story):
+        titled, alone = model.score(story), model.score(dataclasses.replace(story, title=""))
+        return (2 * titled.log_likelihood - alone.log_likelihood).sum() / titled.tokens.sum()
+
+    best = [max(drafts[i : i + 3], key=merit) for i in range(0, 18, 3)]
+    expected = [dataclasses.replace(story, sample=i % 2) for i, story in enumerate(best)]
+    assert (
+        model.generate_many(titles, samples=2, best_of=3, temperature=1, batch_size=5) == expected
+    )
+    assert len({story.sample % 3 for story in best}) > 1
+    request = Request(DECODING.changed(temperature=1, best_of=3), samples=2, batch_size=6)
+    resumed = generator.batches(rows_of(titles), 3, request, skip=3)
+    assert [story for batch in resumed for story in batch] == expected[3:]

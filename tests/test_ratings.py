@@ -125,3 +125,28 @@ def test_a_sheet_under_another_raters_name_is_refused(refused, sheets):
     fill(folder, lambda row, rater: "AAA")
     (folder / "rater1.csv").replace(folder / "rater2.csv")
     assert "keep each sheet's name" in refused("ratings", f"--sheets={folder}")
+
+
+def test_the_blind_reading_counts_fours_and_fives_and_checks_its_reader(
+    sheets, cli, refused, tmp_path
+):
+    people = {"one": 1, "two": 2, "three": 3, "four": 4, "five": 5}
+    stories = {x: {"text": f"[MALE] gave {x} .", "score": [n, n]} for x, n in people.items()}
+    (tmp_path / "rated.json").write_text(json.dumps({"0": {"prompt": "hi .", "gen": stories}}))
+    folder = sheets("--protocol=sense", f"--rated={tmp_path / 'rated.json'}")
+    reader = {"one": 2, "two": 1, "three": 3, "four": 4, "five": 5}  # One swap: 1 - 6 * 2 / 120.
+    rows = read(folder / "rater1.csv")
+    assert {row["title"] for row in rows} == {"(none)", *(row.title.lower() for row in ROWS[:12])}
+    assert all(row["story"] == row["story"].lower() for row in rows)
+    with (folder / "rater1.csv").open("w", newline="") as file:
+        csv.writer(file).writerow(["item", "sense"])
+        for row in rows:
+            rated = row["story"].removeprefix("hi. john gave ")[:-1]
+            csv.writer(file).writerow([row["item"], reader.get(rated, 1 + size(row["story"]))])
+    found = json.loads(cli("ratings", f"--sheets={folder}", "--json"))
+    means = {name: [x["mean"] for x in row.values()] for name, row in found["systems"].items()}
+    assert means == {"whole": [4, 100], "first": [3, 0], "formula": [2, 0]}
+    assert found["spearman"] == pytest.approx(0.9)
+    assert "% makes sense" in cli("ratings", f"--sheets={folder}")
+    flags = "sheets", f"--systems={DEMO}", f"--references={DEMO}", f"--out={tmp_path / 'new'}"
+    assert "mans_roc.json" in refused(*flags, "--protocol=sense", f"--rated={DEMO}")

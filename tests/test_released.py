@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 
 import storyvae
+from storyvae.cli.main import run as run_command
 from storyvae.data.corpus import Corpus
 from storyvae.data.readers import read_stories
 from storyvae.spec.decoding import Decoding
-from storyvae.storage.model_folder import SHIPPED_MODEL, read_model
+from storyvae.storage.model_folder import NAMED_MODELS, SHIPPED_MODEL, read_model
 from tests.helpers import DEMO, QUICK, RELEASED, losses, read_jsonl
 
 TITLES = RELEASED / "data" / "test.csv"
@@ -105,15 +106,30 @@ def test_the_released_command_for_fine_tuning_still_starts_from_the_shipped_mode
     assert losses(tmp_path)[-1]["valid_perplexity"] < 500  # Fresh weights give about 16,000.
 
 
-def test_the_shipped_model_writes_readable_stories():
+def test_the_embedded_model_writes_readable_stories_and_says_once_that_there_are_better(
+    capsys, monkeypatch, tmp_path
+):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     story = storyvae.load().generate("Lake fun")
     assert len(story.sentences) == 5
     assert all(s[0].isupper() and s[-1] in ".!" and s[-2] != " " for s in story.sentences)
-    assert sum(path.stat().st_size for path in SHIPPED_MODEL.iterdir()) <= 15e6
+    for is_first in (True, False):
+        assert run_command(["generate", "--title=Lake fun"]) == 0
+        out, err = capsys.readouterr()
+        assert (out.splitlines()[1], "smol-360m" in err) == (story.story, is_first)
 
 
-def test_the_shipped_model_decodes_as_balanced_unless_told(refused):
+@pytest.mark.parametrize(
+    ("name", "most"), [("shipped", 15e6), ("smol-360m", 12e6), ("smol-1.7b", 12e6)]
+)
+def test_each_shipped_model_is_small_and_has_its_card(name, most):
+    sizes = {x.name: x.stat().st_size for x in NAMED_MODELS[name].iterdir() if x.is_file()}
+    assert {"README.md", "model.json", "weights.npz"} <= sizes.keys()
+    assert sum(sizes.values()) <= most
+
+
+def test_the_embedded_model_decodes_as_fluent_unless_told(refused):
     own = read_model(SHIPPED_MODEL).description.decoding
-    assert own == own.changed("Balanced") != own.changed("diverse")
+    assert own == own.changed("Fluent") != own.changed("diverse")
     assert own.changed("paper", block_ngrams=2) == Decoding(block_ngrams=2)
     assert "balanced or diverse" in refused("generate", "--title=Lake", "--decoding=wild")

@@ -17,16 +17,19 @@ def check(function):
     return function if function.__name__ == "__init__" else beartype.beartype(function)
 
 
-def trace_everything():
+def trace_everything(base):
     checked = ["storyvae.nn", "storyvae.models", "storyvae.sampling"]
     jaxtyping.install_import_hook(checked, "tests.test_shapes.check")
 
     from storyvae.models.loss import loss_sums
     from storyvae.models.parts.cache import push
     from storyvae.models.registry import build, param_shapes
+    from storyvae.sampling.encoding import StoryEncoder
+    from storyvae.sampling.prompts import forced_batch
     from storyvae.sampling.sampler import write_stories
     from tests.helpers import CONV, FAST, PRESETS, batch, random_stories, token_sampler
     from tests.test_sampler import prompts
+    from tests.test_transformer import STORY, generator_of
 
     for spec in (CONV, *map(PRESETS.get, ("plan_cache_cvae", "plan_cvae", "plan_and_write"))):
         model, params = build(spec, FAST), param_shapes(spec)
@@ -36,13 +39,20 @@ def trace_everything():
         write = functools.partial(write_stories, model, sampler=token_sampler(temperature=1))
         jax.eval_shape(write, params, prompts=prompts(2))
 
+    generator = generator_of(base)
+    description, model, params = generator.description, generator.model, generator.params
+    stories = forced_batch(description, [StoryEncoder(description)(STORY)], 2, 3)
+    jax.eval_shape(functools.partial(loss_sums, model), params, stories, np.zeros((2, 3, 3), "f4"))
+    write = functools.partial(write_stories, model, sampler=token_sampler(temperature=1))
+    jax.eval_shape(write, params, prompts=prompts(2))
+
     with pytest.raises(jaxtyping.TypeCheckError):
         jax.eval_shape(push, np.ones((1, 5), int), np.ones((2, 5), int))
 
 
-def test_arrays_have_their_annotated_shapes():
+def test_arrays_have_their_annotated_shapes(base):
     """In a new process, as the hook must come before the imports."""
-    command = sys.executable, "-c", f"import {__name__} as this; this.trace_everything()"
+    command = sys.executable, "-c", f"import {__name__} as this; this.trace_everything({base!r})"
     root = os.path.dirname(os.path.dirname(__file__))
     done = subprocess.run(command, cwd=root, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]

@@ -116,7 +116,7 @@ def test_a_named_setting_keeps_the_models_limits_and_takes_other_options():
     assert own.changed("paper", top_k=1) == Decoding(max_tokens=90, top_k=1)
     searched = own.changed("balanced", beam_size=2)
     assert (searched.temperature, searched.rarity, searched.beam_size) == (0, 0, 2)
-    with pytest.raises(UserError, match="paper or balanced or diverse"):
+    with pytest.raises(UserError, match="paper or fluent or balanced or diverse"):
         own.changed("wild")
     with pytest.raises(UserError, match="beam search takes none"):
         own.changed(beam_size=2, rarity=1)

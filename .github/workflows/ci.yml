@@ -17,6 +17,6 @@ jobs:
           python-version: ${{ matrix.python }}
       - run: make lint
         if: matrix.python == '3.11'
-      - run: make test demo notebooks install-check
+      - run: make test-all demo tour notebooks install-check
       - run: make stand-ins
         if: matrix.python == '3.11'

@@ -43,7 +43,10 @@ class StoryModel(LatentMethods):
 
 
 def load(path: str | os.PathLike[str] | None = None, *, precision: str = "float32") -> StoryModel:
-    """Opens an export, a workdir at its best checkpoint, or by default the shipped model."""
+    """Opens "smol-360m", "smol-1.7b", an export, or a workdir at its best checkpoint.
+
+    The first two download their base once. The default is the embedded model, which needs nothing.
+    """
     execution = Execution.for_platform(jax.default_backend(), precision)
     saved = read_model(SHIPPED_MODEL if path is None else os.path.expanduser(path))
     return StoryModel(Generator(saved.description, saved.params, execution))

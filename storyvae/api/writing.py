@@ -36,6 +36,8 @@ class DecodingOptions(TypedDict, total=False):
 
 class GenerateOptions(DecodingOptions, total=False):
     opening: str
+    ending: str
+    best_of: int
     keywords: Sequence[str]
     sentences: int
 
@@ -60,7 +62,7 @@ class WritingMethods:
         *,
         seed: int = 0,
         samples: int = 1,
-        batch_size: int = Request.batch_size,
+        batch_size: int | None = None,
         **options: Unpack[GenerateOptions],
     ) -> list[Story]:
         """Writes `samples` stories for each title, in order. Each depends on its seed and index."""
@@ -72,7 +74,10 @@ class WritingMethods:
     def redraw(
         self, story: Story | str, index: int, *, seed: int = 0, **options: Unpack[DecodingOptions]
     ) -> Story:
-        """Writes one sentence anew, from a fresh z. It sees the sentences before it, not after."""
+        """Writes one sentence anew, from a fresh z and the sentences before it.
+
+        A pretrained model also sees the last sentence.
+        """
         story = as_story(story)
         given = self._encode(story)
         if not -(count := len(given.lines)) <= index < count:
@@ -101,11 +106,17 @@ class WritingMethods:
         return self._fill(story, EncodedStory(given.title, lines, new), None, seed, options)
 
     def _request(
-        self, titles: list[str], seed: int, samples: int, batch_size: int, options: GenerateOptions
+        self,
+        titles: list[str],
+        seed: int,
+        samples: int,
+        batch_size: int | None,
+        options: GenerateOptions,
     ) -> tuple[list[Row], Request]:
         opening, keywords = options.pop("opening", ""), options.pop("keywords", ())
+        ending = options.pop("ending", "")
         decoding = self._description.decoding.changed(**options)
-        request = Request(decoding, seed, samples, batch_size, opening, _listed(keywords))
+        request = Request(decoding, seed, samples, batch_size, opening, _listed(keywords), ending)
         rows = rows_of(titles)
         if notice := self._generator.check(rows, request)[1]:
             warnings.warn(notice, stacklevel=3)

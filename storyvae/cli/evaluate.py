@@ -32,7 +32,7 @@ def define_flags(values: flags.FlagValues) -> None:
     scoring.define_references(values)
     common.define_path(values, "data", "The prepared data that the system was trained on.")
     common.define_path(
-        values, "model", "A workdir, an export or `shipped`, to score the references."
+        values, "model", "A workdir, an export, `shipped` or `smol-360m`, to score the references."
     )
     common.define_path(values, "cloze", "With --model: a Story Cloze Test file with its answers.")
     flags.DEFINE_integer(

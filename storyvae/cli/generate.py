@@ -10,12 +10,14 @@ import contextlib
 import dataclasses
 import hashlib
 import logging
+import sys
 from collections.abc import Iterable
 
 from absl import flags
 
 from storyvae.cli import common
 from storyvae.errors import UserError
+from storyvae.runtime import startup
 from storyvae.spec.decoding import DECODINGS, Decoding, Request
 from storyvae.spec.execution import PRECISIONS, Execution
 
@@ -35,11 +37,16 @@ _DECODING_HELP = {
     "plan_rarity": "Favours rare keywords. 0: off.",
     "stop_penalty": "Nats against ending a sentence. 0: off.",
     "name_temperature": "Draw each new name at this temperature. 0: like any other word.",
+    "best_of": "Write this many drafts of each story, and keep the best. 1: off.",
 }
 
 
 def define_flags(values: flags.FlagValues) -> None:
-    common.define_path(values, "model", "A workdir or an export. Default: the shipped model.")
+    common.define_path(
+        values,
+        "model",
+        "smol-360m, smol-1.7b, a workdir or an export. Default: the embedded model.",
+    )
     flags.DEFINE_string("title", None, "One title.", values)
     common.define_path(
         values,
@@ -47,6 +54,7 @@ def define_flags(values: flags.FlagValues) -> None:
         "Any file that `prepare` reads, or a text file with one title a line.",
     )
     flags.DEFINE_string("opening", "", "Sentences for each story to go on from.", values)
+    flags.DEFINE_string("ending", "", "A sentence for each story to end with.", values)
     flags.DEFINE_list(
         "keywords", [], "A word for each sentence. The planner fills blanks and the rest.", values
     )
@@ -57,7 +65,7 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_integer(
         "batch_size",
         Request.batch_size,
-        "Stories written at once, over all devices.",
+        "Stories written at once, over all devices. Default: the model's own.",
         flag_values=values,
     )
     flags.DEFINE_enum("precision", PRECISIONS[0], PRECISIONS, "Of the matrix products.", values)
@@ -100,6 +108,7 @@ def run(values: flags.FlagValues) -> None:
     request = Request(
         model.description.decoding.changed(values.decoding, **options),
         *(values.seed, values.samples, values.batch_size, values.opening, tuple(values.keywords)),
+        values.ending,
     )
     execution = Execution.for_platform(jax.default_backend(), values.precision)
     generator = Generator(model.description, model.params, execution)
@@ -108,6 +117,9 @@ def run(values: flags.FlagValues) -> None:
     if notice and speaks:
         _LOG.warning(notice)
 
+    if values.model is None and speaks:
+        _mention_better_models()
+
     if output is None:
         for batch in generator.batches(rows(), count, request):
             for story in batch if speaks else ():
@@ -115,8 +127,7 @@ def run(values: flags.FlagValues) -> None:
                 print(text if total == 1 else f"{story.title}\n{text}\n", flush=True)
         return
 
-    settings = dataclasses.replace(request, batch_size=1), values.precision
-    job = hashlib.sha256(repr(settings).encode())
+    job = hashlib.sha256(f"({request.fingerprint()}, {values.precision!r})".encode())
     job.update(str(checkpoints.checksum(model.params)).encode())
     for row in rows():
         job.update(repr((row.id, row.title)).encode())
@@ -135,4 +146,16 @@ def run(values: flags.FlagValues) -> None:
         print(
             f"Wrote {total:,} stories to {values.out}"
             + (f", resuming after {done:,}." if done else ".")
+        )
+
+
+def _mention_better_models() -> None:
+    """Once for each user. A file in the cache folder remembers it."""
+    with contextlib.suppress(OSError):
+        startup.cache_folder().mkdir(parents=True, exist_ok=True)
+        (startup.cache_folder() / "mentioned-smol").touch(exist_ok=False)
+        print(
+            "note: this is the small embedded model. --model=smol-360m writes far better stories, "
+            "after one download of 0.7 GB.",
+            file=sys.stderr,
         )

@@ -32,15 +32,16 @@ def run(values: flags.FlagValues) -> None:
             "-" if mean is None else f"{mean:.2f}" + ("" if margin is None else f" ±{margin:.2f}")
         )
 
-    heading = (
-        "mean, 1 to 3" if found["protocol"] == "scores" else f"% won by {found['first']} against"
-    )
+    headings = {"scores": "mean, 1 to 3", "sense": "mean, 1 to 5"}
+    heading = headings.get(found["protocol"], f"% won by {found['first']} against")
     rows = [
-        [heading, *found["agreement"], "overall"],
+        [heading, *next(iter(found["systems"].values()))],
         *([name, *(shown(**x) for x in row.values())] for name, row in found["systems"].items()),
         ["agreement (alpha)", *map(shown, found["agreement"].values())],
     ]
     width = max(len(row[0]) for row in rows)
     for name, *cells in rows:
         print(name.ljust(width) + "".join(cell.rjust(15) for cell in cells))
+    if "spearman" in found:
+        print(f"Spearman's correlation with people, on the rated stories: {found['spearman']:.2f}")
     print(f"{found['answers']:,} answers from {found['raters']} raters.")

@@ -3,7 +3,8 @@
 Trains a model. Run the same command again to resume. SIGTERM and Ctrl-C save and stop.
 
 presets: cvae_cache, cvae, as2s_cache, as2s, cont_as2s, clm, hierarchical,
-         plan_cvae, plan_cvae_direct, plan_and_write, cont_cvae, s2s, plan_cache_cvae
+         plan_cvae, plan_cvae_direct, plan_and_write, cont_cvae, s2s, plan_cache_cvae,
+         transformer_cvae, transformer_lm
 scales:  tiny (seconds), small (a laptop), paper (an accelerator)
 files:   rocstories (the default), writingprompts; as in --config=writingprompts:clm,small
 
@@ -36,7 +37,9 @@ def define_flags(values: flags.FlagValues) -> None:
         values, "workdir", "Name a folder, local or gs://, for checkpoints and logs."
     )
     common.define_path(
-        values, "init_from", "Start from this model's weights and words: a folder, or `shipped`."
+        values,
+        "init_from",
+        "Start from this model's weights and words: a folder, `shipped` or `smol-360m`.",
     )
     flags.DEFINE_bool("print_config", False, "Print the config, and do not train.", values)
     flags.DEFINE_bool("show_samples", True, "Print a few stories after each validation.", values)

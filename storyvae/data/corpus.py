@@ -41,6 +41,9 @@ class Split(NamedTuple):
         """The most lines in a story and the most tokens in a line: a shape that drops nothing."""
         return int(np.diff(self.story_starts).max()), int(np.diff(self.line_starts).max())
 
+    def first(self, count: int) -> "Split":
+        return self._replace(story_starts=self.story_starts[: count + 1])
+
     def padded(
         self, stories: Int[np.ndarray, " B"], shape: tuple[int, int], vocab_size: int
     ) -> Int[np.ndarray, "B L T"]:

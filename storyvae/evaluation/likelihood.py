@@ -98,20 +98,20 @@ class Evaluator:
 
         Each story gives one sentence, taking the positions in turn. Its context is the true one.
         """
+        at = [i % len(story.lines) for i, story in enumerate(stories)]
         gapped = [
-            story._replace(lines=[*story.lines[: i % len(story.lines)], []])
-            for i, story in enumerate(stories)
+            story._replace(lines=[*story.lines[:k], *[[]] * (len(story.lines) - k)])
+            for story, k in zip(stories, at, strict=True)
         ]
-        lost = [s.lines[len(g.lines) - 1] for s, g in zip(stories, gapped, strict=True)]
+        lost = [story.lines[k] for story, k in zip(stories, at, strict=True)]
         decoding, shares = Decoding(max_tokens=self._description.decoding.max_tokens), {}
         for side in ("posterior", "prior"):
-            means = [
-                getattr(s, side).mean[: len(g.lines)] for s, g in zip(scored, gapped, strict=True)
+            means = [getattr(s, side).mean[: k + 1] for s, k in zip(scored, at, strict=True)]
+            written = fill_gaps(self._generator, gapped, means, decoding, self._seed)
+            found = [
+                (_words(story.lines[k]) & _words(line)).total()
+                for story, k, line in zip(written, at, lost, strict=True)
             ]
-            written = zip(
-                fill_gaps(self._generator, gapped, means, decoding, self._seed), lost, strict=True
-            )
-            found = [(_words(story.lines[-1]) & _words(line)).total() for story, line in written]
             shares[f"recovery_{side}"] = 100 * _pooled(found, [len(line) - 1 for line in lost])
         return shares
 

@@ -9,18 +9,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from etils import epath
+from scipy import stats
 
 from storyvae.data.columns import plain
 from storyvae.data.entries import ReadOptions
 from storyvae.data.tables import read_rows
 from storyvae.errors import UserError
-from storyvae.evaluation.sheets import CRITERIA, KEY, PROTOCOLS, Protocol
+from storyvae.evaluation.sheets import KEY, MAKES_SENSE, PROTOCOLS, RATED, Protocol
 from storyvae.metrics import resampling
 from storyvae.metrics.agreement import krippendorff_alpha
 from storyvae.storage.records import read_record
 
 _LOG = logging.getLogger(__name__)
-_COLUMNS = ("item", *CRITERIA)
 
 
 class Rating(NamedTuple):
@@ -37,7 +37,7 @@ def summary(folder: str, encoding: str) -> dict[str, Any]:
     key = read_record(epath.Path(path), "sheets")
     if not {"protocol", "systems", "sheets"} <= key.keys():
         raise UserError(f"{path} is damaged; restore it, or run the same `storyvae sheets` again.")
-    first, *others = key["systems"]
+    (first, *others), criteria = key["systems"], PROTOCOLS[key["protocol"]].criteria
     sheets = {
         name: list(_ratings(os.path.join(folder, name), shown, key["protocol"], first, encoding))
         for name, shown in key["sheets"].items()
@@ -45,7 +45,7 @@ def summary(folder: str, encoding: str) -> dict[str, Any]:
     if not (ratings := [rating for sheet in sheets.values() for rating in sheet]):
         raise UserError(f"no sheet in {folder} has an answer; put the raters' files there first.")
     for name, sheet in sheets.items():
-        if len(sheet) < (asked := len(key["sheets"][name]) * len(CRITERIA)):
+        if len(sheet) < (asked := len(key["sheets"][name]) * len(criteria)):
             _LOG.warning("%s has %d of its %d answers.", name, len(sheet), asked)
 
     def of(criterion: str, system: str | None = None) -> list[Rating]:
@@ -55,21 +55,25 @@ def summary(folder: str, encoding: str) -> dict[str, Any]:
             if criterion in (r.criterion, "overall") and system in (r.system, None)
         ]
 
+    def row(system: str) -> dict[str, Any]:
+        means = {criterion: _mean(of(criterion, system)) for criterion in criteria}
+        if key["protocol"] != "sense":
+            return means | {"overall": _mean(of("overall", system))}
+        passed = [r._replace(value=100 * (r.value >= MAKES_SENSE)) for r in of("sense", system)]
+        return means | {"% makes sense": _mean(passed)}
+
+    pairs = [(r.value, key["human"][r.title]) for r in of("sense", RATED)]
+    varies = len(pairs) > 1 and np.ptp(pairs, 0).all()
     return {
         "protocol": key["protocol"],
         "first": first,
         "raters": sum(map(bool, sheets.values())),
         "answers": len(ratings),
-        "systems": {
-            system: {
-                criterion: _mean(of(criterion, system)) for criterion in (*CRITERIA, "overall")
-            }
-            for system in (key["systems"] if key["protocol"] == "scores" else others)
-        },
+        "systems": {x: row(x) for x in (others if key["protocol"] == "pairs" else key["systems"])},
         "agreement": {
-            criterion: krippendorff_alpha(_by_item(of(criterion))) for criterion in CRITERIA
+            criterion: krippendorff_alpha(_by_item(of(criterion))) for criterion in criteria
         },
-    }
+    } | ({"spearman": float(stats.spearmanr(pairs).statistic)} if varies else {})
 
 
 def _ratings(
@@ -79,7 +83,7 @@ def _ratings(
     answers = _answers(path, shown, PROTOCOLS[protocol], encoding) if os.path.exists(path) else ()
     for item, criterion, answer in answers:
         title, *sides = shown[item]
-        if protocol == "scores":
+        if protocol != "pairs":
             yield Rating(title, sides[0], criterion, answer + 1)
         else:
             (opponent,) = set(sides) - {first}
@@ -90,20 +94,21 @@ def _answers(
     path: str, shown: Mapping[str, Sequence[str]], protocol: Protocol, encoding: str
 ) -> Iterator[tuple[str, str, int]]:
     """Each filled cell's item and criterion, and its place among the protocol's answers."""
+    columns = "item", *protocol.criteria
     names, rows = read_rows(
-        path, ReadOptions(encoding), lambda names: len({*map(plain, names)} & {*_COLUMNS})
+        path, ReadOptions(encoding), lambda names: len({*map(plain, names)} & {*columns})
     )
     keys, seen = [plain(name) for name in names], set()
-    for column in _COLUMNS:
+    for column in columns:
         if keys.count(column) != 1:
             raise UserError(f"{path} needs one column named {column}; restore the sheet's header.")
     for where, cells in rows:
-        item, *answers = (cells[keys.index(column)].strip().upper() for column in _COLUMNS)
+        item, *answers = (cells[keys.index(column)].strip().upper() for column in columns)
         if item not in shown or item in seen:
             problem = "repeats the item" if item in seen else "has the unknown item"
             raise UserError(f"{where} {problem} {item[:20]!r}; keep each sheet's name and items.")
         seen.add(item)
-        for criterion, answer in zip(CRITERIA, answers, strict=True):
+        for criterion, answer in zip(protocol.criteria, answers, strict=True):
             whole = re.sub(r"(?<=\d)[.,]0+$", "", answer)  # A spreadsheet may write 2 as 2.0.
             if whole in protocol.answers:
                 yield item, criterion, protocol.answers.index(whole)

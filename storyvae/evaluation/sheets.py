@@ -5,6 +5,7 @@ import random
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from storyvae.data.readers import Row
 from storyvae.data.tables import as_text
 from storyvae.errors import UserError
 from storyvae.evaluation.systems import System
@@ -17,6 +18,16 @@ CRITERIA = {
     "consistency": "does it keep to one theme, that of its title?",
     "wording": "is it told in varied, fresh words?",
 }
+_SENSE = """does the story make sense? A plain or dull one may. Ignore case and spacing, and where
+  the title is (none), judge the story alone.
+  5: it is grammatical, fits its title, and each sentence follows from the others
+  4: it makes sense as a whole, with one small slip, such as an odd word, a gap or a repetition
+  3: it can be followed, with one real fault: a contradiction, an impossible event, a muddled
+     character, or leaving its title
+  2: it has several such faults
+  1: it is mostly nonsense"""
+MAKES_SENSE = 4  # The least score that counts.
+RATED, RATED_STORIES = "(rated)", 60  # Stories that people have rated, mixed in to check a reader.
 KEY = "key.json"
 
 
@@ -24,6 +35,7 @@ class Protocol(NamedTuple):
     columns: tuple[str, ...]  # Of stories.
     answers: tuple[str, ...]
     task: str
+    criteria: dict[str, str] = CRITERIA
 
 
 PROTOCOLS = {
@@ -31,6 +43,7 @@ PROTOCOLS = {
     "pairs": Protocol(
         ("story_a", "story_b"), ("A", "B"), "write A or B for the better story, even in a tie"
     ),
+    "sense": Protocol(("story",), tuple("12345"), "write a score from 1 to 5", {"sense": _SENSE}),
 }
 
 
@@ -42,7 +55,9 @@ class Study(NamedTuple):
     seed: int
 
 
-def write_sheets(systems: Sequence[System], study: Study, out: str) -> tuple[int, int]:
+def write_sheets(
+    systems: Sequence[System], study: Study, out: str, rated: Sequence[tuple[str, float]] = ()
+) -> tuple[int, int]:
     """Returns the items on a sheet, and how many stories were cut."""
     protocol, references = PROTOCOLS[study.protocol], systems[0].references
     if study.protocol == "pairs" and len(systems) < 2:
@@ -50,6 +65,8 @@ def write_sheets(systems: Sequence[System], study: Study, out: str) -> tuple[int
             "pairs need two or more --systems; the first is set against each other one."
         )
     rows = random.Random(study.seed).sample(references, min(study.titles, len(references)))
+    if study.protocol == "sense":
+        rows = list(references[: study.titles])
     spell = Speller(references)
     stories = {system.name: system.first_samples() for system in systems}
     words = {
@@ -62,6 +79,13 @@ def write_sheets(systems: Sequence[System], study: Study, out: str) -> tuple[int
         [[first, name] for name in others] if study.protocol == "pairs" else [[n] for n in stories]
     )
     items = [(row, group) for row in rows for group in groups]
+    human = {}
+    for i, (text, rating) in enumerate(
+        random.Random(study.seed).sample(rated, min(RATED_STORIES, len(rated)))
+    ):
+        items.append((Row(str(i), "(none)", (), ""), [RATED]))
+        words[RATED, str(i)], human[str(i)] = spell([text]).split(), rating
+    case = str.lower if study.protocol == "sense" else str
     # No two sheets share a code, nor do two studies, so a sheet under the wrong name is noticed.
     rng = random.Random(repr((study, words)))
     codes = (f"S{n}" for n in rng.sample(range(10**8, 10**9), study.raters * len(items)))
@@ -75,17 +99,22 @@ def write_sheets(systems: Sequence[System], study: Study, out: str) -> tuple[int
             # With its mark, Excel reads the file as UTF-8.
             with open(folder / f"rater{rater}.csv", "w", encoding="utf-8-sig", newline="") as file:
                 writer = csv.writer(file, quoting=csv.QUOTE_ALL)
-                writer.writerow(["item", "title", *protocol.columns, *CRITERIA])
+                writer.writerow(["item", "title", *protocol.columns, *protocol.criteria])
                 for (row, group), code in zip(rng.sample(items, len(items)), codes, strict=False):
                     sides = rng.sample(group, len(group))
                     sheet[code] = [row.id, *sides]
                     texts = (" ".join(words[name, row.id][: study.words]) for name in sides)
-                    writer.writerow(map(as_text, (code, row.title, *texts, *[""] * len(CRITERIA))))
-        write_record(folder / KEY, "sheets", **study._asdict(), systems=[*stories], sheets=key)
-        questions = "".join(f"- {name}: {question}\n" for name, question in CRITERIA.items())
+                    cells = code, *map(case, (row.title, *texts)), *[""] * len(protocol.criteria)
+                    writer.writerow(map(as_text, cells))
+        write_record(
+            folder / KEY, "sheets", **study._asdict(), systems=[*stories], sheets=key, human=human
+        )
+        questions = "".join(
+            f"- {name}: {question}\n" for name, question in protocol.criteria.items()
+        )
         files.write_text(
             folder / "instructions.txt",
-            f"Read each row. In each of the last three columns, {protocol.task}.\n\n{questions}\n"
+            f"Read each row. In each empty column, {protocol.task}.\n\n{questions}\n"
             "Leave the item column as it is, and save the sheet as CSV under the same name.\n",
         )
     return len(items), sum(len(story) > study.words for story in words.values())

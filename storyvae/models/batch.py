@@ -1,8 +1,10 @@
 """A batch of stories, as every network takes it."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
@@ -11,12 +13,21 @@ from storyvae.nn.dropout import Dropout
 from storyvae.types import BOS, EOS, PAD, UNK
 
 
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class SequenceLength:
+    """A bound on each story's tokens: its title's, sentences' and keywords', and one a sentence."""
+
+    value: int
+
+
 class StoryBatch(NamedTuple):
     """A batch. For a model that writes in one pass, the whole story is one line."""
 
     title: Int[Array, "B T"]
     lines: Int[Array, "B S W"]  # In an open-ended story, the last sentence is EOS alone.
     plan: Int[Array, "B S K"]  # A keyword for each sentence, if the model plans.
+    length: SequenceLength | None = None  # For a network that packs a story into one sequence.
 
 
 def arrange(
@@ -55,6 +66,24 @@ def decoder_inputs(targets: Int[Array, "B ... W"], dropout: Dropout | None = Non
     if dropout and dropout.words:
         words = jnp.where(dropout.mask(0, dropout.words, words.shape), UNK, words)
     return jnp.where(targets == PAD, PAD, jnp.where(before == EOS, BOS, words))
+
+
+def without_eos(lines: Int[Array, "... T"]) -> Int[Array, "... T"]:
+    return jnp.where(lines == EOS, PAD, lines)
+
+
+def with_eos(keywords: Int[Array, "... K"]) -> Int[Array, "... K+1"]:
+    """Ends each keyword that is not absent."""
+    ends = jnp.arange(keywords.shape[-1] + 1) == lengths_of(without_eos(keywords))[..., None]
+    wider = jnp.concatenate([keywords, jnp.zeros_like(keywords[..., :1])], -1)
+    return jnp.where(ends & (keywords[..., :1] != PAD), EOS, wider)
+
+
+def untitled(title: Int[Array, "B T"]) -> Int[Array, "B T"]:
+    """A missing title reads as one unknown word."""
+    return jnp.pad(jnp.array([[UNK, EOS]] * len(title)), ((0, 0), (0, title.shape[1])))[
+        :, : title.shape[1]
+    ]
 
 
 def flatten_rows(x: Array) -> Array:

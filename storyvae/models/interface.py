@@ -5,15 +5,16 @@ import sys
 from typing import ClassVar, NamedTuple, TypeAlias
 
 import flax.linen as nn
+import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from storyvae.errors import UserError
 from storyvae.models.batch import StoryBatch
 from storyvae.models.parts.latent import LatentInput, LatentOutput
 from storyvae.nn.dropout import Dropout
 from storyvae.nn.pointer import OutputFeatures
 from storyvae.spec.execution import Execution
-from storyvae.types import Params, PyTree
+from storyvae.text.tokenizers.interface import Tokenizer
+from storyvae.types import PAD, Params, PyTree
 
 Logits: TypeAlias = Float[Array, "B V"]
 
@@ -24,8 +25,13 @@ class Traits(NamedTuple):
     latent_size: int = 0
     has_plan: bool = False
     title_starts_plan: bool = False  # The title's keywords are the plan's first.
+    plan_inline: bool = False  # The decoder writes each keyword, just before its sentence.
     one_pass: bool = False  # The decoder runs on through sentence ends, so a story is one line.
     max_length: int = sys.maxsize  # Of a story, in tokens.
+    traceable: bool = False  # It has `attention_weights`.
+    has_kv_cache: bool = False  # Its state holds every token, and is too large to copy.
+    sentence_overhead: int = 0  # If it packs a story into one sequence: tokens added to a sentence.
+    batch_tokens: int = sys.maxsize  # The most tokens written at once, by default.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,8 +46,17 @@ class NetworkSpec:
     def traits(self) -> Traits:
         raise NotImplementedError
 
-    def check_start(self, from_another_model: bool) -> None:
-        """Refuses a run that cannot start this way."""
+    def for_run(self, source: "NetworkSpec | None") -> "NetworkSpec":
+        """As a run records it. Refuses a run that cannot start from `source`, or from nothing."""
+        return self
+
+    def pretrained_tokenizer(self) -> Tokenizer | None:
+        """Without one, a model has the commonest words of its corpus."""
+        return None
+
+    def frozen_params(self, precision: str, training: bool) -> Params:
+        """Weights that the network reads beside its own. They are neither trained nor saved."""
+        return {}
 
     def for_inference(self, params: Params, precision: str) -> Params:
         """Trained weights as the sampler and the scorer take them."""
@@ -51,6 +66,7 @@ class NetworkSpec:
 class ModelOutput(NamedTuple):
     """The result of teacher forcing. A part that the model lacks is None."""
 
+    targets: StoryBatch  # What the features predict.
     words: OutputFeatures  # Of [B, S, W] steps.
     plan: OutputFeatures | None = None  # Of [B, S, K] steps.
     latent: LatentOutput | None = None
@@ -70,7 +86,8 @@ class Network(nn.Module):
     """A family subclasses this. Its states are its own pytrees, whose leaves lead with the batch.
 
     The sampler calls `begin_story`, and for each sentence `begin_sentence`, `step` for every
-    token, and `end_sentence`. A plan comes first, from `begin_plan` and `plan_step`.
+    token, and `end_sentence`. A plan comes first, from `begin_plan` and `plan_step`, or a keyword
+    comes before each sentence, from `keyword_step`.
     """
 
     spec: NetworkSpec
@@ -81,6 +98,15 @@ class Network(nn.Module):
     ) -> ModelOutput:
         """Teacher forcing. `noise` draws each z from its posterior."""
         raise NotImplementedError
+
+    def log_likelihood(self, stories: StoryBatch) -> Float[Array, " B"]:
+        """To rerank drafts by: the bound, with each z at its posterior's mean."""
+        noise = jnp.zeros((*stories.lines.shape[:2], self.spec.traits.latent_size))
+        targets, words, plan, latent = self(stories, noise)
+        total = words.log_probabilities(targets.lines, self.execution.precision).sum((1, 2))
+        if plan:
+            total += plan.log_probabilities(targets.plan, self.execution.precision).sum((1, 2))
+        return total - (latent.kl.sum(1, where=stories.lines[..., 0] != PAD) if latent else 0)
 
     def begin_plan(self, title: Int[Array, "B T"]) -> PyTree:
         raise NotImplementedError
@@ -104,6 +130,12 @@ class Network(nn.Module):
         """Reads one token, of which a sentence's first is BOS. PAD leaves a row as it is."""
         raise NotImplementedError
 
+    def keyword_step(
+        self, state: PyTree, token: Int[Array, " B"], context: PyTree
+    ) -> tuple[PyTree, Logits]:
+        """The same for a keyword's tokens, of which the first is EOS."""
+        raise NotImplementedError
+
     def end_sentence(
         self, story: PyTree, index: Int[Array, ""], line: Int[Array, "B T"], state: PyTree
     ) -> PyTree:
@@ -111,4 +143,4 @@ class Network(nn.Module):
 
     def attention_weights(self, story: PyTree, state: PyTree, context: PyTree) -> AttentionWeights:
         """Of the step from `state`."""
-        raise UserError("this model has no cache or gate to trace; load a recurrent preset.")
+        raise NotImplementedError

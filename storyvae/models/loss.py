@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from storyvae.models.batch import StoryBatch
+from storyvae.models.batch import StoryBatch, without_eos
 from storyvae.models.interface import Network
 from storyvae.nn.dropout import Dropout
 from storyvae.nn.softmax import SampledCandidates
@@ -37,16 +37,16 @@ def loss_sums(
     free_bits: float = 0.0,
 ) -> LossSums:
     """Scores stories under teacher forcing. With `candidates`, every softmax is a sampled one."""
-    output, lines = model.bind({"params": params})(stories, noise, dropout), stories.lines
-    scoring = model.execution, candidates
+    output = model.bind({"params": params})(stories, noise, dropout)
+    lines, scoring = output.targets.lines, (model.execution, candidates)
 
     kl = charged_kl = bag = jnp.zeros(())
     if output.latent:
         each, present = output.latent.kl, lines[..., 0] != PAD
         kl = jnp.sum(each, where=present)
         charged_kl = jnp.sum(jnp.maximum(each, free_bits), where=present) if free_bits else kl
-        bag = output.latent.bag.nats(jnp.where(lines == EOS, PAD, lines), *scoring)
-    plan = output.plan.nats(stories.plan, *scoring) if output.plan else jnp.zeros(())
+        bag = output.latent.bag.nats(without_eos(lines), *scoring)
+    plan = output.plan.nats(output.targets.plan, *scoring) if output.plan else jnp.zeros(())
     words = output.words.nats(lines, *scoring)
     counts = (lines == EOS).sum(dtype=jnp.float32), (lines != PAD).sum(dtype=jnp.float32)
     return LossSums(words, kl, bag, plan, charged_kl, *counts)

@@ -14,12 +14,15 @@ from storyvae.models.convolutional.spec import ConvSpec
 from storyvae.models.interface import Network, NetworkSpec
 from storyvae.models.recurrent.network import RecurrentNetwork
 from storyvae.models.recurrent.spec import RecurrentSpec
+from storyvae.models.transformer.network import TransformerNetwork
+from storyvae.models.transformer.spec import TransformerSpec
 from storyvae.spec.execution import Execution
 from storyvae.types import Params
 
 FAMILIES: dict[str, tuple[type[NetworkSpec], type[Network]]] = {
     RecurrentSpec.family: (RecurrentSpec, RecurrentNetwork),
     ConvSpec.family: (ConvSpec, Hierarchical),
+    TransformerSpec.family: (TransformerSpec, TransformerNetwork),
 }
 
 

@@ -30,6 +30,10 @@ class OutputLayer(NamedTuple):
         return matmul(states, self.table, precision, "oi") + self.bias
 
 
+class FrozenOutputLayer(OutputLayer):
+    """One whose own gradient is not wanted, which spares a third of the products."""
+
+
 class SampledCandidates(NamedTuple):
     """The words that a sampled softmax scores: the first `size` of `words`."""
 
@@ -124,8 +128,8 @@ def _score_chunk(
     words: Int[Array, ""],
     rows: OutputRows,
     targets: Int[Array, "R K"],
-    d_layer: OutputLayer,
-) -> tuple[Float[Array, ""], OutputRows, OutputLayer]:
+    d_layer: OutputLayer | None,
+) -> tuple[Float[Array, ""], OutputRows, OutputLayer | None]:
     """The loss of some rows, their gradient, and `d_layer` with their share added."""
     states, copies = rows
     product = functools.partial(contract, precision=execution.precision)
@@ -165,11 +169,13 @@ def _score_chunk(
         counts -= copied
         mask, pull = counts[:, None], counts[:, None] * pull
 
-    def differentiate(i: Array, carry: tuple[Array, OutputLayer]) -> tuple[Array, OutputLayer]:
+    def differentiate(i: Array, carry: tuple[Array, PyTree]) -> tuple[Array, PyTree]:
         d_states, d_layer = carry
         # The softmax is `scale * exp`. Scaling the narrow operands spares a pass over the wide one.
         exp, scale = exps[i], (counts * jnp.exp(peaks[i] - log_normalisers))[:, None]
         d_states += scale * product("rv,vh->rh", exp, tile_of(layer, i).table)
+        if d_layer is None:
+            return d_states, None
         share = OutputLayer(product("rv,rh->vh", exp, scale * states), scale[:, 0] @ exp)
         return d_states, jax.tree.map(
             lambda whole, old, new: lax.dynamic_update_slice_in_dim(whole, old + new, i * width, 0),
@@ -177,6 +183,8 @@ def _score_chunk(
         )
 
     d_states, d_layer = lax.fori_loop(0, tiles, differentiate, (-pull, d_layer))
+    if d_layer is None:
+        return nats.sum(), (d_states, d_copies), None
     d_table = d_layer.table.at[targets].add(-mask[..., None] * states[:, None])
     d_layer = OutputLayer(d_table, d_layer.bias.at[targets].add(-mask))
     return nats.sum(), (d_states, d_copies), d_layer
@@ -184,7 +192,7 @@ def _score_chunk(
 
 def _tiled_forward(
     execution: Execution, layer: OutputLayer, rows: OutputRows, targets: Array, words: Array
-) -> tuple[Array, tuple[OutputLayer, OutputRows]]:
+) -> tuple[Array, tuple[OutputLayer | None, OutputRows]]:
     used = (targets >= 0).any(1)
     order, _ = _true_first(used)
     rounded = layer._replace(table=layer.table.astype(execution.precision))
@@ -198,7 +206,8 @@ def _tiled_forward(
         d_rows = jax.tree.map(lambda x, d: x.at[at].set(d, mode="drop"), d_rows, d_chunk)
         return loss + share, d_layer, d_rows
 
-    carry = jnp.zeros(()), *jax.tree.map(jnp.zeros_like, (layer, rows))
+    trained = None if isinstance(layer, FrozenOutputLayer) else layer
+    carry = jnp.zeros(()), *jax.tree.map(jnp.zeros_like, (trained, rows))
     size, done = min(execution.softmax_rows, len(targets)), jnp.asarray(0)
     if size < len(targets):  # Whole chunks first, then smaller ones, so that little is padding.
         chunks = used.sum() // size

@@ -31,11 +31,12 @@ def fill_gaps(
     spec, tokenizer, *_ = generator.description
     sampler, latent_size = TokenSampler.of(decoding, tokenizer), spec.traits.latent_size
     counts = [padded_count(len(story.lines), generator.description) for story in stories]
-    for run, size in batches(counts, _SENTENCES_AT_ONCE):
+    at_once = min(_SENTENCES_AT_ONCE, spec.traits.batch_tokens // (decoding.max_tokens + 1))
+    for run, size in batches(counts, at_once):
         some, count = stories[run], counts[run.start]
         ended = [s._replace(lines=[*s.lines, *[[EOS]] * (count - len(s.lines))]) for s in some]
         indices = [(seed, i, _SAMPLE) for i in range(run.start, run.stop)]
-        prompts = pack(ended, indices, size, count, decoding.max_tokens, tokenizer.keyword_length)
+        prompts = pack(generator.description, ended, indices, size, count, decoding.max_tokens)
         given = np.full((size, count, latent_size), np.nan, np.float32)
         for i, z in enumerate(latents[run] if latents else ()):
             given[i, : len(z)] = z

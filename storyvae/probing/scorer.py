@@ -8,14 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from storyvae.models.batch import StoryBatch, arrange, padded
+from storyvae.models.batch import StoryBatch
 from storyvae.models.interface import Network
 from storyvae.probing.batching import batches, padded_count
 from storyvae.probing.scores import Latents, StoryScores, in_units_of
 from storyvae.sampling.encoding import EncodedStory
 from storyvae.sampling.generator import Generator
-from storyvae.sampling.prompts import line_width
-from storyvae.storage.model_folder import Description
+from storyvae.sampling.prompts import forced_batch
 from storyvae.types import Params
 
 _SENTENCES_AT_ONCE = 160
@@ -30,7 +29,7 @@ def _force(
     plan = log_ratio = kl = jnp.zeros(stories.plan.shape[:2])
     gaussians = jnp.zeros((2, 2, *plan.shape, 0))
     if output.plan:
-        plan = output.plan.log_probabilities(stories.plan, precision).sum(-1)
+        plan = output.plan.log_probabilities(output.targets.plan, precision).sum(-1)
     if latent := output.latent:
         log_ratio, kl, gaussians = latent.log_ratio, latent.kl, jnp.array(latent[:2])
     words = output.words.log_probabilities(stories.lines, precision)
@@ -55,7 +54,7 @@ def score_stories(
     ending, latent_size = description.spec.open_ended, description.spec.traits.latent_size
     counts = [padded_count(len(story.lines) + ending, description) for story in stories]
     for run, size in batches(counts, _SENTENCES_AT_ONCE):
-        batch = _batch(description, stories[run], size, counts[run.start])
+        batch = forced_batch(description, stories[run], size, counts[run.start])
         shape = batch.lines.shape[1], draws if latent_size else 1, latent_size
         rngs = (np.random.RandomState([seed, run.start + i]) for i in range(size))
         noise = np.stack([rng.normal(size=shape).swapaxes(0, 1) for rng in rngs], 1)
@@ -78,13 +77,3 @@ def score_stories(
 
 def _latents(gaussians: Float[Array | np.ndarray, "2 2 ..."]) -> list[Latents]:
     return [Latents(mean, np.exp(x / 2)) for mean, x in np.asarray(gaussians, float)]
-
-
-def _batch(
-    description: Description, stories: Sequence[EncodedStory], size: int, count: int
-) -> StoryBatch:
-    spec, width = description.spec, line_width(stories, description.decoding.max_tokens)
-    lines = padded([(s.title, *s.lines) for s in stories], size, 1 + count, width)
-    plan = padded([s.plan for s in stories], size, count, description.tokenizer.keyword_length)
-    whole = min(count * width, spec.traits.max_length)
-    return arrange(lines, plan, spec.open_ended, whole * spec.traits.one_pass)

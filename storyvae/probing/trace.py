@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from storyvae.data.readers import Row
 from storyvae.data.stories import Story
+from storyvae.errors import UserError
 from storyvae.models.batch import StoryBatch, decoder_inputs
 from storyvae.models.interface import AttentionWeights, Network
 from storyvae.sampling.generator import Generator
@@ -66,6 +67,10 @@ def _replay(
 
 def trace_story(generator: Generator, row: Row, request: Request) -> Trace:
     """Writes a story, and replays it with the same keys, so that each z is drawn as it was."""
+    if not generator.model.spec.traits.traceable:
+        raise UserError(
+            "this model has no cache or gate to trace; load a recurrent one, such as the default."
+        )
     story, written = generator.one(row, request)
     temperature = float(request.decoding.latent_temperature)
     found = jax.device_get(_replay(generator.model, generator.params, temperature, written))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from storyvae.data.limits import checked_words
 from storyvae.data.stories import Story
 from storyvae.errors import UserError
-from storyvae.spec.checks import MAX_SENTENCES
+from storyvae.spec.checks import MAX_LINE_TOKENS, MAX_SENTENCES
 from storyvae.storage.model_folder import Description
 from storyvae.text.tokenizers.interface import Ids
 from storyvae.types import EOS, UNK
@@ -27,7 +27,9 @@ class StoryEncoder:
 
     def line(self, text: str, what: str) -> list[int]:
         checked_words(text, what)
-        return self._tokenizer.encode(text)
+        if len(ids := self._tokenizer.encode(text)) > MAX_LINE_TOKENS + 1:
+            raise UserError(f"{what} is over the limit of {MAX_LINE_TOKENS} tokens; shorten it.")
+        return ids
 
     def title(self, title: str, where: str = "") -> list[int]:
         """A missing title reads as one unknown word."""
@@ -61,10 +63,11 @@ class StoryEncoder:
         """A user's. A blank is a gap."""
         if not self._traits.has_plan:
             raise UserError("this model has no planner, so it takes no keywords; train plan_cvae.")
-        ids = self._tokenizer.encode_keyword(word.strip()) if word.strip() else []
-        if UNK in ids:
+        word = " ".join(word.split())
+        ids = self._tokenizer.encode_keyword(word) if word else []
+        if UNK in ids or self._tokenizer.decode_keyword(ids).lower() != word.lower():
             raise UserError(
-                f"the model does not know the keyword {word.strip()!r}; give single, commoner "
+                f"the model does not know the keyword {word!r}; give single, commoner "
                 "words, separated by commas."
             )
         return ids

@@ -1,22 +1,26 @@
 """The sampler in terms of text: titles in, readable stories out, in order."""
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator
 
 import jax
+import numpy as np
 
-from storyvae.data.limits import checked_words
 from storyvae.data.readers import Row
 from storyvae.data.stories import Story
+from storyvae.errors import UserError
 from storyvae.models.registry import build
 from storyvae.runtime import devices
+from storyvae.sampling.encoding import EncodedStory, StoryEncoder
 from storyvae.sampling.prompts import Example, Prompter
+from storyvae.sampling.rerank import best_drafts
 from storyvae.sampling.sampler import Prompts, Samples, make_sampler
 from storyvae.sampling.token_sampler import TokenSampler
 from storyvae.spec.decoding import Request
 from storyvae.spec.execution import Execution
 from storyvae.storage.model_folder import Description
-from storyvae.types import Params
+from storyvae.types import EOS, PAD, Params
 
 
 class Generator:
@@ -30,10 +34,11 @@ class Generator:
     def check(self, rows: Iterable[Row], request: Request) -> tuple[int, str | None]:
         """Refuses a bad title or request. Returns the count, and a notice of any unknown words."""
         Prompter(self.description, request)
+        encoder = StoryEncoder(self.description)
         count = affected = 0
         examples: dict[str, None] = {}
         for row in rows:
-            checked_words(row.title, f"{row.where}: the title" if row.where else "the title")
+            encoder.line(row.title, f"{row.where}: the title" if row.where else "the title")
             unknown = self.description.tokenizer.unknown(row.title)
             count, affected = count + 1, affected + bool(unknown)
             if len(examples) < 5:
@@ -54,14 +59,19 @@ class Generator:
         Skipping leaves the batches as they would have been, so even rounding is the same.
         """
         prompter = Prompter(self.description, request)
-        size = min(request.batch_size, count * request.samples)
-        size = max(1, -(-size // jax.device_count())) * jax.device_count()
+        drafts, most = (
+            request.decoding.best_of,
+            prompter.batch_size,
+        )
+        unit = math.lcm(drafts, jax.device_count())  # A story's drafts share a batch.
+        size = max(1, -(-min(most, count * request.samples * drafts) // unit)) * unit
         every = (
             Example(row, i, sample)
             for i, row in enumerate(rows)
-            for sample in range(request.samples)
+            for sample in range(request.samples * drafts)
         )
-        examples, skip = itertools.islice(every, skip - skip % size, None), skip % size
+        first, skip = skip * drafts // size * size, skip % (size // drafts)
+        examples = itertools.islice(every, first, None)
         shared = self._shared(request)
 
         def dispatches() -> Iterator[tuple[list[Example], Samples]]:
@@ -72,18 +82,33 @@ class Generator:
                 yield batch, self._sampler(shared, devices.split(own))
 
         for batch, samples in devices.one_ahead(dispatches()):
-            written = zip(batch, *map(devices.join, samples), strict=False)
-            yield [prompter.story(*story) for story in written][skip:]
+            lines, plans = map(devices.join, samples)
+            kept = range(len(batch)) if drafts == 1 else self._best(batch, lines, plans, drafts)
+            yield [prompter.story(batch[i], lines[i], plans[i]) for i in kept][skip:]
             skip = 0
 
     def one(self, row: Row, request: Request) -> tuple[Story, Prompts]:
         """The first story that `batches` would write, and the same in ids. On one host."""
+        if request.decoding.best_of > 1:
+            raise UserError("a trace follows one draft; pass best_of=1.")
         prompter, example = Prompter(self.description, request), Example(row, 0, 0)
         prompts = prompter.prompts([example], jax.local_device_count())
         lines, plan = map(
             devices.join, self._sampler(self._shared(request), devices.split(prompts))
         )
         return prompter.story(example, lines[0], plan[0]), prompts._replace(lines=lines, plan=plan)  # type: ignore[arg-type]
+
+    def _best(
+        self, batch: list[Example], lines: np.ndarray, plans: np.ndarray, drafts: int
+    ) -> list[int]:
+        stories = []
+        for example, own, plan in zip(batch, lines, plans, strict=False):
+            present = (own[:, 0] != PAD) & (own[:, 0] != EOS)
+            parts = ([x[x != PAD].tolist() for x in part[present]] for part in (own, plan))
+            stories.append(
+                EncodedStory(self.description.tokenizer.encode(example.row.title), *parts)
+            )
+        return best_drafts(self.description, self.model, self.params, stories, drafts)
 
     def _shared(self, request: Request) -> tuple[Params, TokenSampler]:
         spec, tokenizer, *_ = self.description

@@ -42,6 +42,11 @@ class LogitBias:
             float(d.name_temperature),
         )
 
+    def for_keywords(self) -> "LogitBias":
+        return LogitBias(
+            self.keyword_bonus, self.keyword_bonus, 0 * self.stop_penalty, self.names[:0], 0.0
+        )
+
     def apply(self, logits: Float[Array, "B V"], story: Int[Array, "B W"]) -> Float[Array, "B V"]:
         written = jnp.arange(len(story))[:, None], story
         return (logits + self.fresh_bonus).at[written].set(logits[written]) - self.stop_penalty

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, Key, PRNGKeyArray
 
-from storyvae.models.batch import StoryBatch, lengths_of
+from storyvae.models.batch import StoryBatch, lengths_of, with_eos, without_eos
 from storyvae.models.interface import Network
 from storyvae.models.parts.latent import LatentInput
 from storyvae.runtime import devices
@@ -45,6 +45,7 @@ class _Carry(NamedTuple):
     state: PyTree  # The model's: its cache, history or decoder state.
     words: Int[Array, "B W"]
     ended: Bool[Array, " B"]
+    plan: Int[Array, "B S K"]
 
 
 def sentence_keys(
@@ -67,10 +68,14 @@ def latent_input(
     return LatentInput(noise, own, None if prompts.latents is None else prompts.latents[:, index])
 
 
+def _last_given(prompts: Prompts) -> Int[Array, " B"]:
+    """The index of the last keyword that is given, before which a plan may not end."""
+    return jnp.where(prompts.plan[..., 0] != PAD, jnp.arange(prompts.plan.shape[1]), 0).max(1)
+
+
 def write_plans(model: Network, params: Params, sampler: TokenSampler, prompts: Prompts) -> Array:
     """Fills the gaps in each plan, without repeats. EOS ends the plan of an open-ended story."""
     given, count = prompts.plan[..., 0], prompts.plan.shape[1]
-    last_given = jnp.where(given != PAD, jnp.arange(count), 0).max(1)
 
     def next_keyword(index: Int[Array, ""], carry: tuple[PyTree, Array]) -> tuple[PyTree, Array]:
         state, plan = carry
@@ -78,7 +83,7 @@ def write_plans(model: Network, params: Params, sampler: TokenSampler, prompts: 
         state, logits = model.bind({"params": params}).plan_step(state, before)
         keys = sentence_keys(prompts.rng_indices, index)
         keys = jax.vmap(jax.random.fold_in, (0, None))(keys, _KEYWORD)
-        may_end = sampler.ends_by_itself & (index > last_given)
+        may_end = sampler.ends_by_itself & (index > _last_given(prompts))
         word = sampler.keyword(logits, keys, plan, may_end)
         word = jnp.where((before == EOS) | (before == PAD), PAD, word)
         return state, plan.at[:, index].set(jnp.where(plan[:, index] == PAD, word, plan[:, index]))
@@ -93,10 +98,34 @@ def write_stories(
     """Writes the lines that `prompts` leaves open."""
     traits, (rows, count, width) = model.spec.traits, prompts.lines.shape
     max_length = min(count * width, traits.max_length)
-    plan = write_plans(model, params, sampler, prompts) if traits.has_plan else prompts.plan
+    plans_ahead = traits.has_plan and not traits.plan_inline
+    plan = write_plans(model, params, sampler, prompts) if plans_ahead else prompts.plan
 
     def bound() -> Network:  # Anew in each loop's body, as Flax ties a bound module to one trace.
         return model.bind({"params": params})
+
+    def decoder(step: Callable[..., tuple[PyTree, Array]]) -> Decoder:
+        reads_all = traits.one_pass or traits.has_kv_cache
+        return Decoder(lambda *x: step(bound(), *x), reads_all, not traits.has_kv_cache)
+
+    def write_keyword(story: _Carry, index: Array, sentence: SentenceConstraints) -> _Carry:
+        """It is written as a short sentence is. An empty one ends an open-ended story."""
+        given, earlier = with_eos(story.plan[:, index]), story.plan.reshape(rows, -1)
+        constraints = sentence._replace(
+            keys=jax.vmap(jax.random.fold_in, (0, None))(sentence.keys, _KEYWORD),
+            may_be_empty=sentence.may_be_empty & (index > _last_given(prompts)),
+            given=given,
+            limit=jnp.where(given[:, 0] != PAD, lengths_of(given) - 1, given.shape[1] - 1),
+        )
+        used = -jnp.sort(-earlier)  # With the padding last.
+        start = SamplingState(
+            story.state, jnp.where(story.ended, PAD, EOS), jnp.zeros_like(given), used
+        )
+        end = write_sentence(
+            decoder(type(model).keyword_step), sampler.for_keywords(), constraints, start
+        )
+        keyword = jnp.where(end.line[:, :1] == EOS, end.line, without_eos(end.line))[:, :-1]
+        return story._replace(state=end.state, plan=story.plan.at[:, index].set(keyword))
 
     def write_next(story: _Carry, index: Int[Array, ""]) -> tuple[_Carry, Int[Array, "B T"]]:
         latent = latent_input(prompts, index, traits.latent_size, sampler.latent_temperature)
@@ -105,22 +134,30 @@ def write_stories(
         given, left = prompts.lines[:, index], max_length - lengths_of(story.words) - index - 1
         limit = jnp.minimum(sampler.max_tokens, left)
         limit = jnp.where(given[:, 0] != PAD, lengths_of(given) - 1, limit)
-        ended = story.ended | (limit < 1)
-        may_end = sampler.ends_by_itself & (index > 0)
-        if traits.has_plan:  # Then the plan decides.
-            ended, may_end = ended | (plan[:, index, 0] == EOS), jnp.asarray(False)
-
+        may_end = jnp.full(rows, sampler.ends_by_itself & (index > 0))
         keys = sentence_keys(prompts.rng_indices, index)
-        constraints = SentenceConstraints(context, keys, given, limit, jnp.full(rows, may_end))
-        start = SamplingState(state, jnp.where(ended, PAD, BOS), jnp.zeros_like(given), story.words)
-        decoder = Decoder(lambda *arguments: bound().step(*arguments), traits.one_pass)
-        end = write_sentence(decoder, sampler, constraints, start)
+        constraints = SentenceConstraints(context, keys, given, limit, may_end)
+        now = story._replace(state=state, ended=story.ended | (limit < 1))
+        if traits.plan_inline:
+            now = write_keyword(now, index, constraints)
+        ended = now.ended
+        if traits.has_plan:  # Then the plan decides.
+            ended |= now.plan[:, index, 0] == EOS
+            constraints = constraints._replace(may_be_empty=jnp.zeros(rows, bool))
+
+        start = SamplingState(
+            now.state, jnp.where(ended, PAD, BOS), jnp.zeros_like(given), story.words
+        )
+        end = write_sentence(decoder(type(model).step), sampler, constraints, start)
         state = bound().end_sentence(story.state, index, end.line, end.state)
-        return _Carry(state, end.story_words, ended | (end.line[:, 0] == EOS)), end.line
+        return _Carry(state, end.story_words, ended | (end.line[:, 0] == EOS), now.plan), end.line
 
     state = bound().begin_story(StoryBatch(prompts.titles, prompts.lines, plan), max_length)
-    start = _Carry(state, jnp.zeros((rows, max_length), jnp.int32), prompts.titles[:, 0] == PAD)
-    return Samples(lax.scan(write_next, start, jnp.arange(count))[1].swapaxes(0, 1), plan)
+    start = _Carry(
+        state, jnp.zeros((rows, max_length), jnp.int32), prompts.titles[:, 0] == PAD, plan
+    )
+    end, lines = lax.scan(write_next, start, jnp.arange(count))
+    return Samples(lines.swapaxes(0, 1), end.plan)
 
 
 @functools.cache

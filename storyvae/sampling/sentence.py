@@ -19,7 +19,8 @@ class Decoder(NamedTuple):
     """All that this file knows of a model."""
 
     step: Callable[[PyTree, Int[Array, " B"], PyTree], tuple[PyTree, Float[Array, "B V"]]]
-    one_pass: bool  # Its state goes on to the next sentence, so it must read every word.
+    reads_all: bool  # Its state goes on to the next sentence, so it must read every word.
+    may_shrink: bool  # Its state is small enough to copy into a smaller batch.
 
 
 class SentenceConstraints(NamedTuple):
@@ -65,7 +66,7 @@ def _extend(
     is_word = (word != PAD) & (word != EOS)
     ends = jnp.arange(len(word)), (now.story_words != PAD).sum(1)
     story_words = now.story_words.at[ends].set(jnp.where(is_word, word, PAD))
-    goes_on = is_word & (decoder.one_pass | (t + 1 < constraints.limit))
+    goes_on = is_word & (decoder.reads_all | (t + 1 < constraints.limit))
     return SamplingState(
         now.state, jnp.where(goes_on, word, PAD), now.line.at[:, t].set(word), story_words
     )
@@ -92,6 +93,7 @@ def _write_in_stages(
 
     t, count = jnp.asarray(0), len(whole.word)
     sizes = [count >> i for i in range(_MOST_STAGES) if i == 0 or count >> i >= _SMALLEST_STAGE]
+    sizes = sizes if decoder.may_shrink else sizes[:1]
     for size, next_size in zip(sizes, [*sizes[1:], 0], strict=True):
         rows = slice(None) if size == count else jnp.argsort(whole.word == PAD, stable=True)[:size]
         part, own_constraints = _take((whole, constraints), rows)

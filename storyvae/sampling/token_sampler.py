@@ -1,5 +1,7 @@
 """Choosing the next word from logits. It needs no model."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 from flax import struct
@@ -56,6 +58,12 @@ class TokenSampler:
         biased = self.bias.apply(logits, story) if self.bias else logits
         word = _pick(biased, keys, self.temperature, self.top_k, self.top_p)
         return self.bias.resample_names(word, logits, keys, story) if self.bias else word
+
+    def for_keywords(self) -> "TokenSampler":
+        """For keywords that are written token by token. None repeats an earlier one's token."""
+        bias = self.bias and self.bias.for_keywords()
+        changes = {"temperature": self.plan_temperature, "top_p": None, "top_k": 0, "bias": bias}
+        return dataclasses.replace(self, **changes, min_tokens=1, block_ngrams=1, beam_size=1)  # type: ignore[arg-type]
 
     def restrict(
         self, logits: Float[Array, "B V"], story: Int[Array, "B W"], may_end: Bool[Array, " B"]

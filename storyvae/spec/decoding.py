@@ -27,11 +27,12 @@ class Decoding:
     plan_rarity: float = 0.0
     stop_penalty: float = 0.0
     name_temperature: float = 0.0  # 0: a new name is chosen like any other word.
+    best_of: int = 1  # Drafts of each story, which are reranked.
 
     def __post_init__(self) -> None:
         check_range(self, "", "temperature latent_temperature plan_temperature", 0, 100)
         check_range(self, "", "rarity plan_rarity stop_penalty name_temperature", 0, 100)
-        check_range(self, "", "beam_size", 1, 100)
+        check_range(self, "", "beam_size best_of", 1, 100)
         check_range(self, "", "sentences", 0, MAX_SENTENCES)
         check_range(self, "", "top_k", 0)
         check_range(self, "", "top_p", 1e-6, 1)
@@ -80,6 +81,9 @@ _BALANCED = Decoding(
 )
 DECODINGS = {
     "paper": Decoding(),
+    "fluent": Decoding(
+        0.3, plan_temperature=0.3, latent_temperature=0.3, name_temperature=1.0, block_ngrams=3
+    ),
     "balanced": _BALANCED,
     "diverse": dataclasses.replace(
         _BALANCED, temperature=0.74, plan_temperature=0.8, latent_temperature=0.5
@@ -94,10 +98,18 @@ class Request:
     decoding: Decoding = Decoding()
     seed: int = 0
     samples: int = 1
-    batch_size: int = 256  # Stories written at once, over all devices.
+    batch_size: int | None = None  # Stories written at once, over all devices. None: the model's.
     opening: str = ""  # Sentences that each story starts with.
     keywords: tuple[str, ...] = ()  # For the sentences after them.
+    ending: str = ""  # Each story's last sentence.
 
     def __post_init__(self) -> None:
         check_range(self, "", "seed", 0, MAX_SEED)
-        check_range(self, "", "samples batch_size", 1, 1_000_000)
+        check_range(
+            self, "", "samples" if self.batch_size is None else "samples batch_size", 1, 1_000_000
+        )
+
+    def fingerprint(self) -> str:
+        """Of what decides the stories. Later fields count only if set, so older jobs resume."""
+        text = repr(dataclasses.replace(self, batch_size=1))
+        return text.replace(", best_of=1)", ")").replace(", ending='')", ")")

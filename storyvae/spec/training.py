@@ -30,12 +30,13 @@ class TrainSpec:
     validate_every: int = 1000
     max_bad_steps: int = 10
     zipf_bias: bool = False
+    validation_stories: int = 0  # 0: all.
 
     def __post_init__(self) -> None:
         check_range(self, "train.", "steps batch_size accumulate", 1)
         check_choice(self, "train.", "optimizer", "adam", "nesterov")
         check_range(self, "train.", "kl_cycles", 1, 100)
-        check_range(self, "train.", "free_bits", 0)
+        check_range(self, "train.", "free_bits validation_stories", 0)
         check_range(self, "train.", "word_dropout", 0, 1)
         check_range(self, "train.", "dropout", 0, 0.99)
         check_range(self, "train.", "log_every checkpoint_every validate_every", 1)

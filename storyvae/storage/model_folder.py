@@ -22,6 +22,9 @@ from storyvae.text.tokenizers.words import WordTokenizer
 from storyvae.types import Params
 
 SHIPPED_MODEL = pathlib.Path(__file__).parents[1] / "shipped"
+NAMED_MODELS = {"shipped": SHIPPED_MODEL} | {
+    x: SHIPPED_MODEL / x for x in ("smol-360m", "smol-1.7b")
+}
 _WEIGHTS = "weights.npz"
 
 
@@ -49,23 +52,24 @@ class Description(NamedTuple):
     def read(cls, folder: epath.Path) -> "Description":
         if not (folder / "model.json").exists():
             raise UserError(
-                f"{folder} holds no model; name a workdir of `train` or a folder from `export`."
+                f"{folder} holds no model; name a workdir of `train`, a folder from `export`, "
+                f"or one of {', '.join(NAMED_MODELS)}."
             )
         record = read_record(folder / "model.json", "model")
-        vocabulary = read_vocabulary(folder)
         try:
             spec, decoding = model_spec(**record["model"]), Decoding(**record.get("decoding", {}))
-            description = cls(spec, WordTokenizer(vocabulary), int(record["sentences"]), decoding)
+            sentences = int(record["sentences"])
         except (KeyError, TypeError):
             raise UserError(
                 f"{folder / 'model.json'} has unknown or missing fields; restore it, or "
                 "upgrade storyvae."
             ) from None
-        if len(vocabulary) != description.spec.vocab_size:
+        tokenizer = spec.pretrained_tokenizer() or WordTokenizer(read_vocabulary(folder))
+        if len(tokenizer.tokens) != spec.vocab_size:
             raise UserError(
-                f"{folder / 'vocabulary.json'} belongs to another model; restore the original."
+                f"the vocabulary of {folder} belongs to another model; restore the original."
             )
-        return description
+        return cls(spec, tokenizer, sentences, decoding)
 
 
 class SavedModel(NamedTuple):
@@ -75,8 +79,10 @@ class SavedModel(NamedTuple):
 
 
 def read_model(path: epath.PathLike) -> SavedModel:
-    """Opens an export, or a workdir at its best checkpoint."""
+    """Opens an export, a workdir at its best checkpoint, or a shipped model by its name."""
     folder = epath.Path(path)
+    if not (folder / "model.json").exists():
+        folder = epath.Path(NAMED_MODELS.get(str(path).lower(), folder))
     description = Description.read(folder)
     if not (folder / "run.json").exists():
         training = read_record(folder / "model.json", "model")["training"]

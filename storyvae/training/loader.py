@@ -2,6 +2,7 @@
 
 A batch is a pure function of the seed and the step. Stories with equal counts of sentences share
 one shape. Open-ended ones go by length into at most four, each half as long as the one before.
+Where a network packs a story into one sequence, the four lengths are quantiles.
 """
 
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ from jaxtyping import Int
 
 from storyvae.data.corpus import Split, shuffled, stories_of_step
 from storyvae.errors import UserError
-from storyvae.models.batch import StoryBatch, arrange, padded
+from storyvae.models.batch import SequenceLength, StoryBatch, arrange, padded
 from storyvae.runtime import devices
 from storyvae.spec.training import TrainSpec
 from storyvae.storage.model_folder import Description
@@ -20,6 +21,7 @@ from storyvae.training.step import Batch
 from storyvae.types import EOS, PAD
 
 _SHAPES = 4
+_PACKED_QUANTILES = 0.35, 0.7, 0.95, 1
 _STEPS_SORTED_TOGETHER = 32
 
 
@@ -49,6 +51,12 @@ class DataLoader:
             )
         lengths = tokens if traits.one_pass else sentences
         bounds = np.unique(-(-lengths.max() // 2 ** np.arange(_SHAPES if ending else 1)))
+        if traits.sentence_overhead:
+            lengths = (
+                np.diff(split.line_starts[starts]) + ending + traits.sentence_overhead * sentences
+            )
+            bounds = np.unique(np.quantile(lengths, _PACKED_QUANTILES, method="higher"))
+        self._bounds = bounds
         self._bucket = np.searchsorted(bounds, lengths)
         # For each bucket: its sentences, and the tokens of its whole stories.
         self._shapes = [
@@ -96,4 +104,6 @@ class DataLoader:
             title, *rest = [line[: line.index(EOS) + 1] for line in story if line[0] != PAD] or [[]]
             plans.append(tokenizer.keywords(title, rest))
         plan = padded(plans, len(lines), sentences, tokenizer.keyword_length)
-        return arrange(lines, plan, spec.open_ended, tokens * spec.traits.one_pass)
+        batch = arrange(lines, plan, spec.open_ended, tokens * spec.traits.one_pass)
+        length = SequenceLength(int(self._bounds[bucket]))
+        return batch._replace(length=length) if spec.traits.sentence_overhead else batch

@@ -54,7 +54,9 @@ class Trainer:
             corpus.tokenized(name, description.tokenizer) for name in ("train", "valid")
         )
         self._train = DataLoader(*train, description, spec)
-        self._validate = Validator(self._model, DataLoader(*valid, description, spec))
+        first = valid[0].first(spec.validation_stories or valid[0].size)
+        self._validate = Validator(self._model, DataLoader(first, valid[1], description, spec))
+        self._frozen = description.spec.frozen_params(execution.precision, training=True)
         self._unknown = np.mean(train[1][train[0].tokens[:1_000_000]] == UNK)
         self._log: RunLog | None = None
         self._signal = 0
@@ -67,7 +69,8 @@ class Trainer:
         with contextlib.ExitStack() as stack:
             train_step = make_train_step(self._model, self._spec, self._claim(stack))
             stack.enter_context(self._catching_signals())
-            state = self._resume()
+            state = devices.replicate(self._resume()._replace(frozen=self._frozen))
+            self._frozen = {}  # The first step donates it.
             step = int(state.step)
             if devices.is_first_host():
                 self._log = RunLog(self._folder, step, self._spec.steps)
@@ -82,7 +85,7 @@ class Trainer:
                 if scores:
                     self._warn_of_collapse(step, scores["valid_kl"], metrics["kl_weight"])
                 if scores and show:
-                    show(state.params)
+                    show(state.all_params)
             _say(
                 f"Trained to step {step}. The best checkpoint is step "
                 f"{self._checkpoints.best_first()[0]}."
@@ -114,14 +117,14 @@ class Trainer:
             f"{self._execution.precision}."
         )
         if trees:
-            return devices.replicate(shapes.with_trees(trees, self._spec.optimizer))
+            return shapes.with_trees(trees, self._spec.optimizer)
         state = fresh()
         if self._source:
             _say(
                 f"Fine-tuning. The model does not know {self._unknown:.1%} of the training tokens."
             )
             state = state._replace(params=with_weights_of(self._source, state.params))
-        return devices.replicate(state)
+        return state
 
     def _advance(
         self, train_step: TrainStep, state: TrainState, step: int
@@ -162,7 +165,7 @@ class Trainer:
         due = self._due(step, self._spec.validate_every)
         # After a bad step, validation tells a bad batch from weights that are beyond repair.
         suspect = not math.isfinite(metrics["loss"] + metrics["gradient_norm"])
-        scores = self._validate(state.params) if due or suspect else {}
+        scores = self._validate(state.all_params) if due or suspect else {}
         if not math.isfinite(scores.get("valid_loss", 0)):
             raise UserError(
                 f"step {step} has a non-finite validation loss, and was not saved. {_ADVICE}."

@@ -21,9 +21,9 @@ _LOG = logging.getLogger(__name__)
 def describe(
     spec: NetworkSpec, decoding: Decoding, corpus: Corpus, source: SavedModel | None = None
 ) -> Description:
-    """The corpus decides the words, unless a source does, and whether stories end by themselves."""
-    spec.check_start(from_another_model=bool(source))
-    tokenizer = (
+    """The corpus decides the words, unless a model does, and whether stories end by themselves."""
+    spec = spec.for_run(source.description.spec if source else None)
+    tokenizer = spec.pretrained_tokenizer() or (
         source.description.tokenizer
         if source
         else WordTokenizer(corpus.vocabulary.first(spec.vocab_size))

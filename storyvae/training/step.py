@@ -33,6 +33,11 @@ class TrainState(NamedTuple):
     bad_steps: Int[Array, ""]  # Steps that were not finite, and so changed no weight.
     params: Params
     optimizer: PyTree
+    frozen: Params | None = None  # Passed through each step, and never saved.
+
+    @property
+    def all_params(self) -> Params:
+        return self.params | (self.frozen or {})
 
     def trees(self, optimizer: str) -> dict[str, PyTree]:
         """As a checkpoint holds it: the weights apart, so that they load alone."""
@@ -98,7 +103,7 @@ def _with_zipf_biases(params: Params) -> Params:
 def _candidates(stories: StoryBatch, step: Array, words: int, spec: TrainSpec) -> SampledCandidates:
     """One set for the whole batch, however it is split."""
     seen = jnp.zeros(words, jnp.int32).at[stories.title].set(1).at[stories.lines].set(1)
-    seen = lax.pmax(seen, devices.AXIS)
+    seen = lax.pmax(seen.at[stories.plan].set(1), devices.AXIS)
     return sample_candidates(_key(spec.seed, _CANDIDATES, step), seen > 0, spec.negatives)
 
 
@@ -116,6 +121,7 @@ def _gradient(
         )
         keys = story_keys(spec.seed, _DROPOUT, state.step, rows)
         dropout = Dropout(keys, spec.word_dropout, spec.dropout)
+        params = params | (state.frozen or {})
         sums = loss_sums(model, params, stories, noise, candidates, dropout, spec.free_bits)
         return sums.total(schedules.kl_weight(state.step), spec.bag_weight) / sentences, sums
 
@@ -149,7 +155,8 @@ def _update(
         (params, optimizer),
         (state.params, state.optimizer),
     )
-    state = TrainState(state.step + wanted, state.bad_steps + (wanted & ~finite), *kept)
+    step, bad_steps = state.step + wanted, state.bad_steps + (wanted & ~finite)
+    state = TrainState(step, bad_steps, kept[0], kept[1], state.frozen)
     return state, {
         "loss": loss,
         "reconstruction": sums.reconstruction / sums.sentences,

@@ -49,7 +49,8 @@ class Hierarchical(Network):
         words = decoder_inputs(stories.lines[:, 0], dropout)
         noise_args = (dropout.units, dropout.stream(1)) if dropout else ()
         return ModelOutput(
-            OutputFeatures(self.output, self.features(stories.title, words, *noise_args)[:, None])
+            stories,
+            OutputFeatures(self.output, self.features(stories.title, words, *noise_args)[:, None]),
         )
 
     def features(

@@ -22,12 +22,13 @@ class ConvSpec(NetworkSpec):
     def traits(self) -> Traits:
         return Traits(one_pass=True, max_length=self.positions)
 
-    def check_start(self, from_another_model: bool) -> None:
-        if self.fusion and not from_another_model:
+    def for_run(self, source: NetworkSpec | None) -> NetworkSpec:
+        if self.fusion and not source:
             raise UserError(
                 "model.fusion needs a trained first model; train without it, then name that "
                 "workdir with --init_from."
             )
+        return self
 
     def __post_init__(self) -> None:
         for name in ("encoder_widths", "decoder_widths"):

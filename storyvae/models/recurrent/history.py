@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from storyvae.models.batch import without_eos
 from storyvae.models.parts.cache import push
 from storyvae.models.parts.guide import CopySource
 from storyvae.models.recurrent.spec import RecurrentSpec
@@ -47,9 +48,7 @@ class History(NamedTuple):
             return self._replace(source=push(self.source, line))
         cached = (self.source != EOS) & ((index > 0) | spec.title_in_cache)
         cache = push(self.cache, jnp.where(cached, self.source, PAD))
-        return History(
-            line, cache, self.title, push(self.written, jnp.where(line == EOS, PAD, line))
-        )
+        return History(line, cache, self.title, push(self.written, without_eos(line)))
 
     def copy_source(self, keyword: Int[Array, "... 1"], table: Float[Array, "V E"]) -> CopySource:
         """A title's word is of another kind once the story has used it."""

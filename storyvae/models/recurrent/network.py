@@ -149,7 +149,9 @@ class RecurrentNetwork(Network):
         words = OutputFeatures(self.output, _dropout(decoded, dropout, 2))
         if source:
             words = self.guide.read(self.output, words.states, inputs, guided, covered)
-        return ModelOutput(words, self.planner(self.embedding, self.plan_output, stories), latent)
+        return ModelOutput(
+            stories, words, self.planner(self.embedding, self.plan_output, stories), latent
+        )
 
     def _histories(self, stories: StoryBatch) -> History:
         """The history that each sentence sees, with the sentence as second axis."""

@@ -38,6 +38,7 @@ class RecurrentSpec(NetworkSpec):
             has_plan=bool(self.planner),
             title_starts_plan=self.planner == "expand",
             one_pass=self.reads == "title",
+            traceable=True,
         )
 
     def for_inference(self, params: Params, precision: str) -> Params:

@@ -1,0 +1,1 @@
+"""The papers' ideas on a pretrained Llama-architecture decoder, which LoRA adapts."""

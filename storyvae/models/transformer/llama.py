@@ -1,0 +1,148 @@
+"""The Llama architecture as pure functions of its weights. D is the width of a head.
+
+A matrix is [outputs, inputs], as checkpoints store it. `layers` is either a list, which decodes
+faster, or one tree stacked along a first axis, which compiles faster for training.
+"""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from storyvae.nn.linear import contract, matmul
+from storyvae.nn.softmax import NEVER
+from storyvae.types import Params, PyTree
+
+
+@dataclasses.dataclass(frozen=True)
+class LlamaConfig:
+    vocab_size: int
+    size: int
+    mlp_size: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    positions: int
+    norm_epsilon: float
+    frequencies: tuple[float, ...]  # Of the rotary embedding, in radians a position.
+    tied: bool
+    bos: int | None
+
+    def matrices(self) -> dict[str, tuple[int, int]]:
+        """Of one layer. Those that read the same input are joined."""
+        return {
+            "qkv": ((self.heads + 2 * self.kv_heads) * self.head_size, self.size),
+            "out": (self.size, self.heads * self.head_size),
+            "gate_up": (2 * self.mlp_size, self.size),
+            "down": (self.size, self.mlp_size),
+        }
+
+
+class KeysAndValues(NamedTuple):
+    keys: Float[Array, "B kv_heads M D"]
+    values: Float[Array, "B kv_heads M D"]
+
+
+def empty_kv_cache(
+    config: LlamaConfig, rows: int, length: int, precision: str
+) -> list[KeysAndValues]:
+    zeros = jnp.zeros((rows, config.kv_heads, length, config.head_size), precision)
+    return [KeysAndValues(zeros, zeros)] * config.layers
+
+
+def forward(
+    config: LlamaConfig, precision: str, base: Params, lora: Params, x: Float[Array, "B W H"]
+) -> Float[Array, "B W H"]:
+    """The last hidden states of whole sequences, from their embeddings."""
+    layer = functools.partial(_layer, config, precision, jnp.arange(x.shape[1])[None])
+    if isinstance(base["layers"], list):
+        for i in range(config.layers):
+            x, _ = layer(x, _weights_of(i, base, lora))
+    else:
+        x, _ = lax.scan(layer, x, (base["layers"], lora))
+    return _rms_norm(x, base["norm"], config)
+
+
+def forward_one(
+    config: LlamaConfig,
+    precision: str,
+    base: Params,
+    lora: Params,
+    x: Float[Array, "B H"],
+    position: Int[Array, " B"],
+    cache: list[KeysAndValues],
+) -> tuple[Float[Array, "B H"], list[KeysAndValues]]:
+    """The same for one more token of each row, whose key and value go to `position`."""
+    x, after = x[:, None], []
+    for i, kv in enumerate(cache):
+        x, kv = _layer(config, precision, position[:, None], x, _weights_of(i, base, lora), kv)
+        after.append(kv)
+    return _rms_norm(x[:, 0], base["norm"], config), after
+
+
+def _weights_of(i: int, base: Params, lora: Params) -> tuple[Params, Params]:
+    def own(layers: PyTree) -> Params:
+        return layers[i] if isinstance(layers, list) else jax.tree.map(lambda x: x[i], layers)
+
+    return own(base["layers"]), own(lora)
+
+
+def _layer(
+    config: LlamaConfig,
+    precision: str,
+    positions: Int[Array, "#B W"],
+    x: Float[Array, "B W H"],
+    weights: tuple[Params, Params],
+    cache: KeysAndValues | None = None,
+) -> tuple[Float[Array, "B W H"], Any]:
+    (frozen, lora), (rows, width, _) = weights, x.shape
+
+    def project(name: str, x: Float[Array, "B W _"]) -> Float[Array, "B W _"]:
+        x = x.reshape(rows * width, -1)
+        y = matmul(x, frozen[name], precision, "oi")
+        if lora:
+            y += matmul(matmul(x, lora[f"{name}_a"], precision), lora[f"{name}_b"], precision)
+        return y.reshape(rows, width, -1)
+
+    qkv = project("qkv", _rms_norm(x, frozen["attention_norm"], config))
+    qkv = qkv.reshape(rows, width, -1, config.head_size).swapaxes(1, 2)
+    qk, values = jnp.split(qkv, [config.heads + config.kv_heads], 1)
+    queries, keys = jnp.split(_rotate(qk, positions, config), [config.heads], 1)
+    if cache:
+        at = jnp.arange(rows), slice(None), positions[:, 0]
+        keys, values = (
+            old.at[at].set(new[:, :, 0].astype(old.dtype))
+            for old, new in zip(cache, (keys, values), strict=True)
+        )
+        cache = KeysAndValues(keys, values)
+
+    # The query heads that share a key-value head are rows of one product.
+    queries = queries.reshape(rows, config.kv_heads, -1, config.head_size)
+    scores = contract("bhqd,bhmd->bhqm", queries * config.head_size**-0.5, keys, precision)
+    causal = (
+        jnp.arange(keys.shape[2]) <= jnp.tile(positions, config.heads // config.kv_heads)[..., None]
+    )
+    attention = jax.nn.softmax(jnp.where(causal[:, None], scores, NEVER))
+    read = contract("bhqm,bhmd->bhqd", attention, values, precision)
+    read = read.reshape(rows, config.heads, width, -1).swapaxes(1, 2)
+    x += project("out", read.reshape(rows, width, -1))
+
+    gate, up = jnp.split(project("gate_up", _rms_norm(x, frozen["mlp_norm"], config)), 2, -1)
+    return x + project("down", jax.nn.silu(gate) * up), cache
+
+
+def _rms_norm(x: Float[Array, "... H"], scale: Array, config: LlamaConfig) -> Float[Array, "... H"]:
+    return x * lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + config.norm_epsilon) * scale
+
+
+def _rotate(
+    x: Float[Array, "B heads W D"], positions: Int[Array, "#B W"], config: LlamaConfig
+) -> Float[Array, "B heads W D"]:
+    angles = positions[:, None, :, None] * jnp.array(config.frequencies)
+    (a, b), cos, sin = jnp.split(x, 2, -1), jnp.cos(angles), jnp.sin(angles)
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1)

@@ -1,0 +1,297 @@
+"""`transformer_cvae`, and with its parts switched off `transformer_lm`.
+
+The posterior reads a sentence's pooled embeddings, so it means something from the first step. The
+prior reads the hidden state just before the sentence, so one causal pass gives every prior and
+every token's loss. z is added to the inputs and last hidden states of its keyword and sentence.
+"""
+
+from typing import NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from storyvae.models.batch import StoryBatch, flatten_rows, lengths_of, with_eos, without_eos
+from storyvae.models.interface import Logits, ModelOutput, Network
+from storyvae.models.parts.cache import Cache, push
+from storyvae.models.parts.latent import Latent, LatentInput
+from storyvae.models.transformer import llama
+from storyvae.models.transformer.base import read_llama_config
+from storyvae.models.transformer.sequence import NO_MARKER, Fields, header, marker_of, whole_story
+from storyvae.models.transformer.spec import TransformerSpec
+from storyvae.nn.attention import Memory
+from storyvae.nn.convolution import scaled_init
+from storyvae.nn.dropout import Dropout, HashedDropout
+from storyvae.nn.linear import Dense, look_up
+from storyvae.nn.pointer import OutputFeatures
+from storyvae.nn.softmax import FrozenOutputLayer
+from storyvae.types import EOS, PAD, Params
+
+_FEATURE_NORM = 8.0  # Of what the parts read, whatever the base's own scale.
+_LORA_ALPHA = 8
+
+
+class TransformerState(NamedTuple):
+    """What the sampler carries from token to token, and from sentence to sentence."""
+
+    kv_cache: list[llama.KeysAndValues]
+    position: Int[Array, " B"]
+    hidden: Float[Array, "B H"]  # At the last token read.
+    counts: Int[Array, " B"]  # Of sentences in the story.
+    cache: Int[Array, "B M"]  # The gated cache's queue.
+
+
+class TransformerContext(NamedTuple):
+    marker: Int[Array, " B"]
+    z_in: Float[Array, "B H"]
+    z_out: Float[Array, "B H"]
+    memory: Memory | None
+
+
+class Lora(nn.Module):
+    """The low-rank factors of every layer's matrices. Together they start at zero."""
+
+    config: llama.LlamaConfig
+    rank: int
+
+    @nn.compact
+    def __call__(self) -> Params:
+        factors: Params = {}
+        layers = self.config.layers
+        for name, (outputs, inputs) in self.config.matrices().items():
+            a = self.param(f"{name}_a", scaled_init(1.0, inputs), (layers, inputs, self.rank))
+            b = self.param(f"{name}_b", nn.zeros, (layers, self.rank, outputs))
+            factors |= {f"{name}_a": a, f"{name}_b": b * (_LORA_ALPHA / self.rank)}
+        return factors
+
+
+class TransformerNetwork(Network):
+    spec: TransformerSpec
+
+    def setup(self) -> None:
+        spec, precision = self.spec, self.execution.precision
+        self.config = config = read_llama_config(spec.base)
+        self.lora = Lora(config, spec.lora_rank)
+        self.markers = self.param("markers", nn.initializers.normal(0.5), (NO_MARKER, config.size))
+        self.latent = Latent(
+            spec.latent_size, spec.prior, spec.prior_size, spec.bag_size, precision
+        )
+        self.z_to_states = Dense(2 * config.size, precision, nn.zeros)
+        self.bag_to_states = Dense(config.size, precision, nn.zeros)
+        width = spec.cache_hidden_size
+        self.cache = Cache(spec.cache_size, width, width, self.execution)
+        self.states_to_cache = Dense(3 * width, precision)
+        self.cache_to_states = Dense(config.size, precision, nn.zeros)
+
+    # Teacher forcing.
+
+    def __call__(
+        self, stories: StoryBatch, noise: Float[Array, "B S Z"], dropout: Dropout | None = None
+    ) -> ModelOutput:
+        fields = Fields.of(stories)
+        return self._force(
+            fields.dropped(dropout, self.spec.open_ended) if dropout else fields, noise, dropout
+        )
+
+    def log_likelihood(self, stories: StoryBatch) -> Float[Array, " B"]:
+        """Of the text alone, with no keywords and no z."""
+        fields = Fields.of(stories._replace(plan=jnp.zeros_like(stories.plan)))
+        fields = fields._replace(has_latent=~fields.has_latent)
+        words = self._force(
+            fields, jnp.zeros((*stories.lines.shape[:2], self.spec.latent_size))
+        ).words
+        return words.log_probabilities(stories.lines, self.execution.precision).sum((1, 2))
+
+    def _force(
+        self, fields: Fields, noise: Float[Array, "B S Z"], dropout: Dropout | None = None
+    ) -> ModelOutput:
+        stories, rows, base = fields.stories, jnp.arange(len(noise))[:, None], self._base
+        centred = self._embed(stories.lines) - base["mean_embedding"]
+        x = _normalized(jnp.sum(centred, 2, where=stories.lines[..., None] > EOS))
+        z, posterior = self.latent.infer(noise, x)
+        z_in, z_out = self._project(z * fields.has_latent[:, None, None])
+
+        tokens, positions = whole_story(self._prefix, fields, self.spec.open_ended, dropout)
+        inputs = self._embed(tokens.ids, tokens.markers)
+        inputs += jnp.pad(z_in, ((0, 0), (1, 0), (0, 0)))[rows, tokens.sentences]
+        if dropout:
+            inputs = HashedDropout.from_keys(dropout.units, dropout.stream(1))(inputs)
+        lora = self.lora()
+        hidden = inputs  # Making the first weights needs shapes alone, so it does without the base.
+        if not self.is_initializing():
+            hidden = llama.forward(self.config, self.execution.precision, base, lora, inputs)
+
+        states = hidden[rows[..., None], positions] + z_out[:, :, None]
+        if self.spec.cache_size:
+            memory = self._memory(flatten_rows(self._queues(stories)))
+            states = self._with_cache(flatten_rows(states), memory).reshape(states.shape)
+        keyword, words = jnp.split(states, [1 + stories.plan.shape[2]], 2)
+
+        latent = None
+        if posterior:
+            # The prior and the bag of words read the decoder, and do not train it.
+            c = _normalized(lax.stop_gradient(hidden[rows, positions[..., 0] - 1]))
+            zipf = self._output._replace(
+                bias=base["bias"] - jnp.log1p(jnp.arange(self.spec.vocab_size))
+            )
+            latent = self.latent.output(z, posterior, c, zipf)
+            latent = latent._replace(
+                bag=OutputFeatures(zipf, self.bag_to_states(latent.bag.states))
+            )
+        plan = OutputFeatures(self._output, keyword) if self.spec.plan else None
+        targets = stories._replace(plan=with_eos(stories.plan))
+        return ModelOutput(targets, OutputFeatures(self._output, words), plan, latent)
+
+    def _queues(self, stories: StoryBatch) -> Int[Array, "B S M"]:
+        """The cache as each sentence finds it."""
+
+        def step(queue: Array, line: Array) -> tuple[Array, Array]:
+            return push(queue, without_eos(line)), queue
+
+        return lax.scan(step, self._first_queue(stories.title), stories.lines.swapaxes(0, 1))[
+            1
+        ].swapaxes(0, 1)
+
+    # Sampling.
+
+    def begin_story(self, given: StoryBatch, max_length: int) -> TransformerState:
+        (rows, count, _), config, firsts = given.lines.shape, self.config, given.lines[..., 0]
+        counts = (firsts != EOS).sum(1)
+        ending = given.lines[jnp.arange(rows), counts - 1] * (not self.spec.open_ended)
+        tokens = header(self._prefix, given.title, ending)
+        tokens = tokens.compact(width := tokens.ids.shape[1])
+        length = width + max_length + count * (1 + given.plan.shape[2] * self.spec.plan)
+        state = TransformerState(
+            llama.empty_kv_cache(config, rows, length, self.execution.precision),
+            jnp.zeros(rows, jnp.int32),
+            jnp.zeros((rows, config.size)),
+            counts,
+            self._first_queue(given.title),
+        )
+        inputs, lora = self._embed(tokens.ids, tokens.markers), self.lora()
+
+        def prefill(t: Array, state: TransformerState) -> TransformerState:
+            return self._read(state, inputs[:, t], tokens.ids[:, t], lora)
+
+        return lax.fori_loop(0, lengths_of(tokens.ids).max(), prefill, state)
+
+    def begin_sentence(
+        self, story: TransformerState, index: Int[Array, ""], latent: LatentInput
+    ) -> tuple[TransformerState, TransformerContext]:
+        z = self.latent.sample(_normalized(story.hidden), latent)
+        marker = marker_of(index, story.counts, self.spec.open_ended)
+        z_in, z_out = self._project(z)
+        context = TransformerContext(marker, z_in, z_out, self._memory(story.cache))
+        if not self.spec.plan:  # Else the keyword's first step reads the EOS.
+            story, _ = self.step(story, jnp.full_like(marker, EOS), context)
+        return story, context
+
+    def step(
+        self, state: TransformerState, token: Int[Array, " B"], context: TransformerContext
+    ) -> tuple[TransformerState, Logits]:
+        inputs = self._embed(token, jnp.where(token == EOS, context.marker, NO_MARKER))
+        state = self._read(state, inputs + context.z_in, token, self.lora())
+        states = self._with_cache((state.hidden + context.z_out)[:, None], context.memory)
+        return state, OutputFeatures(self._output, states).logits(self.execution.precision)
+
+    def keyword_step(
+        self, state: TransformerState, token: Int[Array, " B"], context: TransformerContext
+    ) -> tuple[TransformerState, Logits]:
+        """A keyword is one word of letters."""
+        state, logits = self.step(state, token, context)
+        first, later = self._base["keyword_biases"]
+        return state, logits + jnp.where(token[:, None] == EOS, first, later)
+
+    def end_sentence(
+        self,
+        story: TransformerState,
+        index: Int[Array, ""],
+        line: Int[Array, "B T"],
+        state: TransformerState,
+    ) -> TransformerState:
+        return state._replace(cache=push(state.cache, without_eos(line)))
+
+    def _read(
+        self,
+        state: TransformerState,
+        inputs: Float[Array, "B H"],
+        token: Int[Array, " B"],
+        lora: Params,
+    ) -> TransformerState:
+        """A row that is given PAD does not advance, so what it wrote is overwritten."""
+        hidden, kv_cache = llama.forward_one(
+            self.config,
+            self.execution.precision,
+            self._base,
+            lora,
+            inputs,
+            state.position,
+            state.kv_cache,
+        )
+        hidden = jnp.where(token[:, None] == PAD, state.hidden, hidden)
+        return state._replace(
+            kv_cache=kv_cache, position=state.position + (token != PAD), hidden=hidden
+        )
+
+    # Shared by both.
+
+    @property
+    def _base(self) -> Params:
+        if self.is_initializing():
+            table = jnp.zeros((self.spec.vocab_size, self.config.size))
+            return {"embedding": table, "bias": table[:, 0], "mean_embedding": table[0]}
+        return self.get_variable("params", "base")
+
+    @property
+    def _output(self) -> FrozenOutputLayer:
+        base = self._base
+        return FrozenOutputLayer(base["output" if "output" in base else "embedding"], base["bias"])
+
+    @property
+    def _prefix(self) -> list[int]:
+        bos, tokenizer = self.config.bos, self.spec.pretrained_tokenizer()
+        return [i + EOS + 1 for i in [bos, *tokenizer.base_ids("Title:")] if i is not None]
+
+    def _embed(
+        self, ids: Int[Array, "..."], markers: Int[Array, "..."] | None = None
+    ) -> Float[Array, "... H"]:
+        vectors = look_up(self._base["embedding"], ids)
+        if markers is None:
+            return vectors
+        return vectors + self._scale * jax.nn.one_hot(markers, NO_MARKER) @ self.markers
+
+    @property
+    def _scale(self) -> Float[Array, ""]:
+        """Of an embedding's elements, which differs tenfold between bases."""
+        return look_up(self._base["embedding"], jnp.array(EOS)).std()
+
+    def _project(self, z: Float[Array, "... Z"]) -> list[Float[Array, "... H"]]:
+        """What z adds to the inputs, and to the last hidden states."""
+        if not self.spec.latent_size:
+            return [jnp.zeros((*z.shape[:-1], self.config.size))] * 2
+        z_in, z_out = jnp.split(self.z_to_states(z), 2, -1)
+        return [self._scale * z_in, z_out]
+
+    def _first_queue(self, title: Int[Array, "B T"]) -> Int[Array, "B M"]:
+        return push(jnp.zeros((len(title), self.spec.cache_size), jnp.int32), without_eos(title))
+
+    def _memory(self, queue: Int[Array, "N M"]) -> Memory | None:
+        vectors = _normalized(self._embed(queue) - self._base["mean_embedding"])
+        return self.cache.memory(vectors, lengths_of(queue))
+
+    def _with_cache(
+        self, states: Float[Array, "N W H"], memory: Memory | None
+    ) -> Float[Array, "N W H"]:
+        """The gate mixes a read of the cache with one of the decoder's own state."""
+        if not (memory and (cell := self.cache.cell())):
+            return states
+        own = jnp.tanh(self.states_to_cache(_normalized(states)))
+        query, read = jnp.split(own, [self.spec.cache_hidden_size], -1)
+        mixed, _ = jax.vmap(cell, (1, 1, None), 1)(query, read, memory)
+        return states + self.cache_to_states(mixed)
+
+
+def _normalized(x: Float[Array, "... H"]) -> Float[Array, "... H"]:
+    return _FEATURE_NORM * x * lax.rsqrt(jnp.square(x).sum(-1, keepdims=True) + 1e-12)

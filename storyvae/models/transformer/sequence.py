@@ -1,0 +1,102 @@
+"""A story as the one sequence that the decoder reads.
+
+    Title: Lake fun [EOS ending] EOS keyword BOS sentence EOS keyword BOS sentence ...
+
+The EOS before a sentence carries a learned marker of where in the story that sentence stands. Every
+field but the sentences may be absent, and training drops each at random, so one adapter can write
+and score with or without it.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
+
+from storyvae.models.batch import StoryBatch, decoder_inputs, untitled, without_eos
+from storyvae.nn.dropout import Dropout
+from storyvae.types import EOS, PAD
+
+FIRST, LAST, SECOND_LAST, THIRD_LAST, MIDDLE, ENDING, NO_MARKER = range(7)
+# The share of training stories that lose their title, keywords or z, or are given their ending.
+_NO_TITLE, _NO_PLAN, _NO_LATENT, _ENDING_GIVEN = 0.1, 0.25, 0.4, 0.15
+
+
+class Fields(NamedTuple):
+    stories: StoryBatch
+    ending: Int[Array, "B T"]  # The last sentence, where it is known beforehand.
+    counts: Int[Array, " B"]  # Of sentences, that one included.
+    has_latent: Bool[Array, " B"]
+
+    @classmethod
+    def of(cls, stories: StoryBatch) -> "Fields":
+        counts = (stories.lines[..., 0] != PAD).sum(1)
+        return cls(
+            stories, jnp.zeros_like(stories.lines[:, 0]), counts, jnp.ones(len(counts), bool)
+        )
+
+    def dropped(self, dropout: Dropout, open_ended: bool) -> "Fields":
+        """A given ending leaves the body, as the sampler never has to predict it."""
+        rates, stories = (_NO_TITLE, _NO_PLAN, _NO_LATENT, _ENDING_GIVEN), self.stories
+        no_title, no_plan, no_latent, given = (
+            dropout.mask(stream, rate, self.counts.shape) for stream, rate in enumerate(rates, 2)
+        )
+        given &= (self.counts > 1) & (not open_ended)
+        moved = (given[:, None] & (jnp.arange(stories.lines.shape[1]) == self.counts[:, None] - 1))[
+            ..., None
+        ]
+        rest = stories._replace(
+            title=jnp.where(no_title[:, None], untitled(stories.title), stories.title),
+            lines=jnp.where(moved, PAD, stories.lines),
+            plan=jnp.where(moved | no_plan[:, None, None], PAD, stories.plan),
+        )
+        return Fields(rest, (stories.lines * moved).sum(1), self.counts, ~no_latent)
+
+
+class Tokens(NamedTuple):
+    """What the decoder reads at each position."""
+
+    ids: Int[Array, "B W"]
+    markers: Int[Array, "B W"]
+    sentences: Int[Array, "B W"]  # Whose z is added, from 1. 0: none.
+
+    def compact(self, width: int) -> "Tokens":
+        order = jnp.argsort(self.ids == PAD, stable=True)[:, :width]
+        return Tokens(*(jnp.take_along_axis(x, order, 1) for x in self))
+
+
+def marker_of(index: Array, counts: Array, open_ended: bool) -> Array:
+    """A story that ends by itself is not told how many sentences are left."""
+    left = jnp.full_like(counts, MIDDLE) if open_ended else jnp.clip(counts - index, LAST, MIDDLE)
+    return jnp.where(index == 0, FIRST, left)
+
+
+def header(prefix: Sequence[int], title: Int[Array, "B T"], ending: Int[Array, "B _"]) -> Tokens:
+    """With gaps, which `compact` closes."""
+    marked = jnp.where(ending[:, :1] == PAD, PAD, EOS)
+    start = jnp.tile(jnp.array(prefix), (len(title), 1))
+    ids = jnp.concatenate([start, without_eos(title), marked, without_eos(ending)], 1)
+    return Tokens(ids, jnp.where(ids == EOS, ENDING, NO_MARKER), jnp.zeros_like(ids))
+
+
+def whole_story(
+    prefix: Sequence[int], fields: Fields, open_ended: bool, dropout: Dropout | None
+) -> tuple[Tokens, Int[Array, "B S _"]]:
+    """The sequence, and where in it each sentence's EOS, keyword, BOS and words are."""
+    stories = fields.stories
+    rows, count, _ = stories.lines.shape
+    index, starts = jnp.arange(count), jnp.where(stories.lines[..., :1] == PAD, PAD, EOS)
+    ids = jnp.concatenate(
+        [starts, without_eos(stories.plan), decoder_inputs(stories.lines, dropout)], -1
+    )
+    markers = jnp.where(
+        ids == EOS, marker_of(index, fields.counts[:, None], open_ended)[..., None], NO_MARKER
+    )
+    body = Tokens(ids, markers, jnp.broadcast_to(index[:, None] + 1, ids.shape))
+    head = header(prefix, stories.title, fields.ending)
+    tokens = Tokens(
+        *(jnp.concatenate([a, b.reshape(rows, -1)], 1) for a, b in zip(head, body, strict=True))
+    )
+    positions = jnp.cumsum(tokens.ids != PAD, 1)[:, head.ids.shape[1] :] - 1
+    width = len(prefix) + stories.length.value if stories.length else tokens.ids.shape[1]
+    return tokens.compact(width), positions.reshape(ids.shape)

@@ -1,0 +1,103 @@
+"""The settings of the pretrained family, and the frozen weights that they name."""
+
+import dataclasses
+import os
+import re
+
+import numpy as np
+from jaxtyping import Float
+
+from storyvae.errors import UserError
+from storyvae.models import priors
+from storyvae.models.interface import NetworkSpec, Traits
+from storyvae.models.transformer.base import (
+    base_checksum,
+    read_llama_config,
+    read_llama_weights,
+    read_tokenizer,
+)
+from storyvae.nn.softmax import NEVER
+from storyvae.spec.checks import check_choice, check_range
+from storyvae.text.tokenizers.subwords import RAKE_TOKENS, SubwordTokenizer
+from storyvae.types import EOS, Params
+
+
+@dataclasses.dataclass(frozen=True)
+class TransformerSpec(NetworkSpec):
+    family = "transformer"
+
+    base: str  # A Hugging Face id or a folder.
+    lora_rank: int
+    latent_size: int  # 0: no latent variable.
+    prior_size: int
+    bag_size: int
+    plan: bool  # A keyword before each sentence.
+    cache_size: int  # 0: no gated cache.
+    cache_hidden_size: int
+    prior: str = "gaussian"
+    base_checksum: str = ""  # A run fills it in.
+
+    def __post_init__(self) -> None:
+        check_range(self, "model.", "lora_rank prior_size bag_size cache_hidden_size", 1)
+        check_range(self, "model.", "latent_size cache_size", 0)
+        check_choice(self, "model.", "prior", *priors.names())
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(
+            self.latent_size,
+            has_plan=self.plan,
+            plan_inline=self.plan,
+            has_kv_cache=True,
+            sentence_overhead=1 + RAKE_TOKENS * self.plan,
+            max_length=read_llama_config(self.base).positions,
+            batch_tokens=8000,
+        )
+
+    def for_run(self, source: NetworkSpec | None) -> "TransformerSpec":
+        folder = os.path.expanduser(self.base)
+        base = os.path.abspath(folder) if os.path.isdir(folder) else self.base
+        read_llama_config(base)
+        checksum = base_checksum(base)
+        if isinstance(source, TransformerSpec) and source.base_checksum != checksum:
+            raise UserError(f"--init_from was trained on {source.base}; set model.base to that.")
+        return dataclasses.replace(self, base=base, base_checksum=checksum)
+
+    def pretrained_tokenizer(self) -> SubwordTokenizer:
+        return read_tokenizer(self.base)
+
+    def frozen_params(self, precision: str, training: bool) -> Params:
+        """The base, with a row for each of our special ids before its own."""
+        if self.base_checksum not in ("", base_checksum(self.base)):
+            raise UserError(
+                f"{self.base} is not the base that this model was trained on, whose checksum is "
+                f"{self.base_checksum}; restore it, or name a copy of it in model.json."
+            )
+        tokenizer = self.pretrained_tokenizer()
+        base, words = (
+            read_llama_weights(self.base, precision, training),
+            tokenizer.tokens[EOS + 1 :],
+        )
+        if len(words) > len(base["embedding"]):
+            raise UserError(
+                f"the tokenizer of {self.base} has more tokens than its weights; restore it."
+            )
+        # UNK, which stands for a missing title, reads as "?"; BOS as ":"; and EOS as a line break.
+        rows = [0, *(tokenizer.base_ids(f"a{mark}")[-1] for mark in "?:\n"), *range(len(words))]
+        base |= {name: base[name][rows] for name in ("embedding", "output") if name in base}
+
+        def allowing(pattern: str, eos: bool) -> Float[np.ndarray, " V"]:
+            matches = map(bool, map(re.compile(pattern).fullmatch, words))
+            return np.where([False, False, False, eos, *matches], 0, NEVER).astype(np.float32)
+
+        base["bias"] = allowing(
+            r"[^\x00-\x1f]+", eos=True
+        )  # The base's special tokens have no text.
+        base["keyword_biases"] = np.stack(
+            [allowing(r" [^\W\d_]+", True), allowing(r"[^\W\d_]+", True)]
+        )
+        base["mean_embedding"] = base["embedding"].mean(0, dtype=np.float32)
+        return {"base": base}
+
+    def for_inference(self, params: Params, precision: str) -> Params:
+        return params if "base" in params else params | self.frozen_params(precision, False)

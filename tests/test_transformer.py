@@ -1,0 +1,231 @@
+"""The pretrained family, on a tiny random base."""
+
+import dataclasses
+import functools
+import shutil
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from scipy.special import log_softmax
+
+from storyvae import Story, StoryModel
+from storyvae.errors import UserError
+from storyvae.models.batch import StoryBatch, decoder_inputs
+from storyvae.models.loss import loss_sums
+from storyvae.models.parts.latent import LatentInput
+from storyvae.models.registry import build
+from storyvae.models.transformer.base import read_tokenizer
+from storyvae.models.transformer.sequence import Fields
+from storyvae.models.transformer.spec import TransformerSpec
+from storyvae.nn.dropout import Dropout
+from storyvae.sampling.encoding import StoryEncoder
+from storyvae.sampling.generator import Generator
+from storyvae.sampling.prompts import forced_batch
+from storyvae.spec.decoding import Decoding
+from storyvae.storage.model_folder import Description
+from storyvae.types import EOS, UNK
+from tests import llama_base
+from tests.helpers import FAST, PLAIN, random_params
+
+STORY = Story(title="The dog", sentences=("Tom had a dog.", "It ran.", "He was sad!"))
+
+
+@functools.cache
+def generator_of(base, **switches):
+    tokenizer = read_tokenizer(base)
+    fields = {"latent_size": 3, "plan": True, "cache_size": 5} | switches
+    spec = TransformerSpec(
+        len(tokenizer.tokens), base, 2, prior_size=7, bag_size=9, cache_hidden_size=4, **fields
+    )
+    decoding = Decoding(temperature=1, plan_temperature=1, max_tokens=11)
+    return Generator(Description(spec, tokenizer, 3, decoding), random_params(spec, 0.1), PLAIN)
+
+
+def control_of(base):
+    return generator_of(base, latent_size=0, plan=False, cache_size=0)
+
+
+def test_without_its_adapter_the_control_is_the_base_reading_a_sentence_a_line(base):
+    generator = control_of(base)
+    blank = jax.tree.map(np.zeros_like, random_params(generator.model.spec))
+    score = StoryModel(Generator(generator.description, blank, PLAIN)).score(STORY)
+
+    base_ids = read_tokenizer(base).base_ids
+    ids, expected = [0, *base_ids("Title: The dog")], []
+    (newline,), tokens = base_ids("\n"), read_tokenizer(base).tokens[4:]
+    allowed = [i for i, x in enumerate(tokens) if x and min(x) >= " "] + [newline]
+    for sentence in STORY.sentences:
+        targets = [*base_ids(f" {sentence}"), newline]
+        ids += [newline, *base_ids(":"), *targets[:-1]]
+        each = log_softmax(llama_base.logits(ids)[-len(targets) :, allowed], 1)
+        expected.append(sum(row[allowed.index(x)] for row, x in zip(each, targets, strict=True)))
+    np.testing.assert_allclose(score.log_likelihood, expected, rtol=1e-4)
+
+
+@pytest.mark.parametrize("generator_for", [generator_of, control_of])
+def test_cached_steps_equal_teacher_forcing_with_an_ending_given(base, generator_for):
+    generator = generator_for(base)
+    model, params, encode = generator.model, generator.params, StoryEncoder(generator.description)
+    stories = [encode(STORY), encode(Story(title="A", sentences=STORY.sentences[::-1]))]
+    batch = forced_batch(generator.description, stories, 2, 3)
+    noise = np.random.default_rng(0).normal(size=(2, 3, model.spec.latent_size)).astype("f4")
+
+    @jax.jit
+    def both(params, batch):
+        def bound():
+            return model.bind({"params": params})
+
+        body = batch._replace(lines=batch.lines.at[:, 2].set(0), plan=batch.plan.at[:, 2].set(0))
+        forced = bound()._force(
+            Fields(body, batch.lines[:, 2], jnp.full(2, 3), jnp.ones(2, bool)), noise
+        )
+        z = forced.latent.posterior.sample(noise) if forced.latent else noise
+
+        def sentence(story, i):
+            state, context = bound().begin_sentence(
+                story, i, LatentInput(noise[:, 0], None, jnp.asarray(z)[:, i])
+            )
+            start = jnp.full((2, 1), EOS)
+            keyword = jnp.concatenate([start, batch.plan[:, i]], 1) * model.spec.plan
+            tokens = jnp.concatenate([keyword, decoder_inputs(batch.lines[:, i])], 1)
+            state, logits = lax.scan(lambda s, x: bound().step(s, x, context), state, tokens.T)
+            prior = bound().latent.sample(
+                8 * story.hidden / jnp.linalg.norm(story.hidden, axis=1)[:, None],
+                LatentInput(0 * noise[:, 0], None),
+            )
+            return bound().end_sentence(story, i, batch.lines[:, i], state), (logits, prior)
+
+        _, (logits, priors) = lax.scan(sentence, bound().begin_story(batch, 36), jnp.arange(2))
+        return forced, logits.transpose(2, 0, 1, 3), priors.swapaxes(0, 1)
+
+    forced, logits, priors = jax.device_get(both(params, batch))
+    parts = zip(
+        (forced.plan, forced.words),
+        (forced.targets.plan, forced.targets.lines),
+        np.split(logits, [7], 2),
+        strict=True,
+    )
+    for features, targets, stepped in parts:
+        if features:
+            expected = features.states[:, :2] @ features.layer.table.T + features.layer.bias
+            mask = targets[:, :2] > 0
+            np.testing.assert_allclose(stepped[mask], expected[mask], atol=1e-3)
+    if forced.latent:
+        np.testing.assert_allclose(priors, forced.latent.prior.mean[:, :2], atol=1e-4)
+
+
+def test_every_weight_learns_and_the_frozen_softmax_gives_the_plain_gradient(base):
+    generator = generator_of(base)
+    spec, frozen = generator.model.spec, {"base": generator.params["base"]}
+    batch = forced_batch(generator.description, [StoryEncoder(generator.description)(STORY)], 2, 3)
+
+    def gradient(execution):
+        def loss(params):
+            return loss_sums(
+                build(spec, execution), params | frozen, batch, np.ones((2, 3, 3), "f4")
+            ).total(1, 1)
+
+        return jax.jit(jax.grad(loss))(random_params(spec, 0.1))
+
+    fast, plain = (
+        gradient(dataclasses.replace(FAST, block_rows=0, softmax_words=200)),
+        gradient(PLAIN),
+    )
+    for (path, a), b in zip(jax.tree.leaves_with_path(fast), jax.tree.leaves(plain), strict=True):
+        assert 0 <= np.linalg.norm(a - b) < 1e-2 * np.linalg.norm(b), path
+
+
+def test_training_drops_each_field_at_its_rate():
+    lines = np.tile([[7, 3], [8, 3]], (4000, 1, 1))
+    stories = StoryBatch(lines[:, 0], lines, lines[..., :1])
+    dropout = Dropout(jax.random.split(jax.random.key(0), 4000), 0, 0)
+    (title, body, plan, _), ending, counts, has_latent = jax.jit(
+        lambda: Fields.of(stories).dropped(dropout, False)
+    )()
+    found = title[:, 0] == UNK, plan[:, 0, 0] == 0, ~has_latent, ending[:, 0] == 8
+    np.testing.assert_allclose(np.mean(found, 1), [0.1, 0.25, 0.4, 0.15], atol=0.025)
+    assert (body[:, 1] + ending == lines[:, 1]).all()
+    assert (counts == 2).all()
+
+
+def test_what_is_given_is_kept_and_the_rest_is_written(base):
+    model = StoryModel(generator_of(base))
+    given = {"opening": "Zofia woke.", "keywords": ["sad"], "ending": "It was a café."}
+    story = model.generate("Xyzzy", **given)
+    assert (story.sentences[::2], story.plan[1]) == (("Zofia woke.", "It was a café."), "sad")
+    assert (
+        model.generate("Xyzzy", **given | {"ending": "He left."}).sentences[1] != story.sentences[1]
+    )
+    written = model.generate("Xyzzy")
+    assert len(written.sentences) == len(set(written.plan)) == 3
+    assert all(word.isalpha() for word in written.plan)
+    assert model.generate_many(["Xyzzy", "A much longer title"])[0] == written
+    with pytest.raises(UserError, match="need 4 sentences"):
+        model.generate("A", opening="One. Two.", ending="Four.")
+    with pytest.raises(UserError, match="no cache or gate"):
+        model.trace("A")
+    with pytest.raises(UserError, match="does not know the keyword"):
+        model.generate("A", keywords=["qzqzqzqzqzqzqz"])
+
+
+def test_an_open_ended_story_ends_by_itself_but_not_before_its_last_keyword(base):
+    generator = generator_of(base, open_ended=True, latent_size=0, cache_size=0)
+    own = generator.params["base"]
+    eager = generator.params | {"base": own | {"bias": own["bias"].at[EOS].set(99)}}
+    model = StoryModel(Generator(generator.description, eager, PLAIN))
+    assert len(model.generate("A").sentences) == 1
+    assert model.generate("A", keywords=",,dog").plan[2] == "dog"
+
+
+def test_the_latent_methods_work(base):
+    model = StoryModel(generator_of(base))
+    z = model.encode(STORY).mean
+    assert z.shape == model.prior(STORY).mean.shape == (3, 3)
+    assert model.decode(STORY.title, z, seed=1) != model.decode(STORY.title, z + 9, seed=1)
+    assert len(model.decode(STORY.title, z[:2]).sentences) == 2
+    assert model.redraw(STORY, 1, temperature=0).sentences[::2] == STORY.sentences[::2]
+
+
+def test_a_run_trains_resumes_exports_and_notices_another_base(cli, refused, base, tmp_path):
+    base, run, export = (
+        shutil.copytree(base, tmp_path / "base"),
+        tmp_path / "run",
+        tmp_path / "export",
+    )
+    (tmp_path / "own.csv").write_text("title,story\nKite,Zed had a kite. It flew.\n")
+    cli(
+        "prepare",
+        *(f"--{x}={tmp_path / 'own.csv'}" for x in ("train", "valid")),
+        f"--out={tmp_path / 'data'}",
+    )
+    fields = f"model.base={base}", "train.learning_rate=0.01", "model.latent_size=2"
+    flags = (
+        "train",
+        "--config=transformer_cvae,tiny",
+        *(f"--config.{x}" for x in fields),
+        "--noshow_samples",
+    )
+    flags += f"--data={tmp_path / 'data'}", f"--workdir={run}"
+    cli(*flags, "--config.train.steps=20")
+    assert "Resuming from step 20" in cli(*flags, "--config.train.steps=400")
+    cli("export", f"--model={run}", f"--out={export}")
+    assert sorted(path.name for path in export.iterdir()) == ["model.json", "weights.npz"]
+    assert not any(name.startswith("base") for name in np.load(export / "weights.npz"))
+    out = cli(
+        "generate",
+        f"--model={export}",
+        "--title=Kite",
+        "--decoding=paper",
+        "--beam_size=2",
+        "--best_of=2",
+        "--latent_temperature=0",
+    )
+    assert out.endswith("\nZed had a kite. It flew.\n")
+
+    shard = base / "model-0.safetensors"
+    shard.write_bytes(shard.read_bytes()[:-4] + bytes(4))
+    assert "not the base that" in refused("generate", f"--model={export}", "--title=Kite")
+    assert "base_checksum was" in refused(*flags)
