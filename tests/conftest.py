@@ -1,3 +1,4 @@
+import gc
 import importlib.metadata
 import os
 import tempfile
@@ -10,6 +11,9 @@ os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
 if importlib.metadata.version("jaxlib").startswith("0.10."):  # Twice as fast. Later ones crash.
     os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
+# Tracing is most of the rest. Source locations, named scopes and frequent collections slow it.
+os.environ |= {"JAX_TRACEBACK_IN_LOCATIONS_LIMIT": "0", "FLAX_PROFILE": "false"}
+gc.set_threshold(200_000, 50, 50)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

@@ -68,7 +68,7 @@ class Decoding:
         return dataclasses.replace(self, **cleared | options)
 
 
-# Chosen for the shipped model, on validation titles.
+# Chosen for the embedded model, on validation titles.
 _BALANCED = Decoding(
     temperature=0.63,
     plan_temperature=0.65,
