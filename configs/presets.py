@@ -110,11 +110,10 @@ _TRANSFORMER_TRAIN = {
     "validation_stories": (64, 64, 12),
 }
 _TRANSFORMER_DECODING = {
-    "temperature": 0.5,
-    "plan_temperature": 0.3,
+    "temperature": 0.35,
+    "plan_temperature": 0.15,
     "latent_temperature": 0.3,
     "block_ngrams": 5,
-    "stop_penalty": 0.5,
     "name_temperature": 1.0,
 }
 

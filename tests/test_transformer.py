@@ -180,6 +180,15 @@ def test_an_open_ended_story_ends_by_itself_but_not_before_its_last_keyword(base
     assert model.generate("A", keywords=",,dog").plan[2] == "dog"
 
 
+def test_without_its_plan_a_model_writes_as_one_that_has_none(base):
+    generator = generator_of(base, latent_size=0, cache_size=0)
+    control = Generator(control_of(base).description, generator.params, PLAIN)
+    story = StoryModel(generator).generate("A", opening="It ran.", plan=False)
+    assert story == StoryModel(control).generate("A", opening="It ran.")
+    with pytest.raises(UserError, match="leave plan on"):
+        StoryModel(generator).generate("A", keywords="dog", plan=False)
+
+
 def test_the_latent_methods_work(base):
     model = StoryModel(generator_of(base))
     z = model.encode(STORY).mean

@@ -37,6 +37,7 @@ class DecodingOptions(TypedDict, total=False):
 class GenerateOptions(DecodingOptions, total=False):
     opening: str
     ending: str
+    plan: bool
     best_of: int
     keywords: Sequence[str]
     sentences: int
@@ -114,9 +115,11 @@ class WritingMethods:
         options: GenerateOptions,
     ) -> tuple[list[Row], Request]:
         opening, keywords = options.pop("opening", ""), options.pop("keywords", ())
-        ending = options.pop("ending", "")
+        ending, plan = options.pop("ending", ""), options.pop("plan", True)
         decoding = self._description.decoding.changed(**options)
-        request = Request(decoding, seed, samples, batch_size, opening, _listed(keywords), ending)
+        request = Request(
+            decoding, seed, samples, batch_size, opening, _listed(keywords), ending, plan
+        )
         rows = rows_of(titles)
         if notice := self._generator.check(rows, request)[1]:
             warnings.warn(notice, stacklevel=3)

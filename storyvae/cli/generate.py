@@ -58,6 +58,7 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_list(
         "keywords", [], "A word for each sentence. The planner fills blanks and the rest.", values
     )
+    flags.DEFINE_bool("plan", True, "--noplan makes a pretrained model write no keywords.", values)
     common.define_path(values, "out", "The JSON Lines file to write.")
     flags.DEFINE_bool("overwrite", False, "Replace --out if it exists.", values)
     flags.DEFINE_integer("seed", Request.seed, "The seed of z and of sampling.", flag_values=values)
@@ -109,6 +110,7 @@ def run(values: flags.FlagValues) -> None:
         model.description.decoding.changed(values.decoding, **options),
         *(values.seed, values.samples, values.batch_size, values.opening, tuple(values.keywords)),
         values.ending,
+        values.plan,
     )
     execution = Execution.for_platform(jax.default_backend(), values.precision)
     generator = Generator(model.description, model.params, execution)

@@ -1,5 +1,6 @@
 """The sampler in terms of text: titles in, readable stories out, in order."""
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Iterable, Iterator
@@ -112,4 +113,5 @@ class Generator:
 
     def _shared(self, request: Request) -> tuple[Params, TokenSampler]:
         spec, tokenizer, *_ = self.description
-        return self.params, TokenSampler.of(request.decoding, tokenizer, spec.open_ended)
+        sampler = TokenSampler.of(request.decoding, tokenizer, spec.open_ended)
+        return self.params, dataclasses.replace(sampler, plan=request.plan)

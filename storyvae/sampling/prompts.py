@@ -88,6 +88,11 @@ class Prompter:
         ]
         self._keywords = [self._encoder.keyword(word) for word in request.keywords]
 
+        traits = description.spec.traits
+        if not request.plan and (self._keywords or (traits.has_plan and not traits.plan_inline)):
+            raise UserError(
+                "only a pretrained model, given no keywords, can skip its plan; leave plan on."
+            )
         self._ending = split_sentences(request.ending) if request.ending.strip() else []
         self._last_lines = [self._encoder.line(text, "the ending") for text in self._ending]
         if self._ending and description.spec.open_ended and not request.decoding.sentences:
@@ -142,7 +147,7 @@ class Prompter:
             before = self._count - len(self._ending)
             lines = (lines + [[]] * before)[:before] + self._last_lines
             plan = (plan + [[]] * before)[:before] + self._encoder.plan_of(title, self._last_lines)
-        return EncodedStory(title, lines, plan)
+        return EncodedStory(title, lines, plan if self._request.plan else [])
 
 
 def rows_of(titles: Sequence[str]) -> list[Row]:

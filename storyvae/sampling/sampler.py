@@ -138,10 +138,12 @@ def write_stories(
         keys = sentence_keys(prompts.rng_indices, index)
         constraints = SentenceConstraints(context, keys, given, limit, may_end)
         now = story._replace(state=state, ended=story.ended | (limit < 1))
-        if traits.plan_inline:
+        if traits.plan_inline and sampler.plan:
             now = write_keyword(now, index, constraints)
+        elif traits.plan_inline:  # The EOS that a keyword would have followed.
+            now = now._replace(state=bound().step(state, jnp.full(rows, EOS), context)[0])
         ended = now.ended
-        if traits.has_plan:  # Then the plan decides.
+        if traits.has_plan and sampler.plan:  # Then the plan decides.
             ended |= now.plan[:, index, 0] == EOS
             constraints = constraints._replace(may_be_empty=jnp.zeros(rows, bool))
 

@@ -29,6 +29,7 @@ class TokenSampler:
     top_k: int = struct.field(pytree_node=False)
     block_ngrams: int = struct.field(pytree_node=False)
     beam_size: int = struct.field(pytree_node=False)
+    plan: bool = struct.field(pytree_node=False, default=True)
 
     @classmethod
     def of(cls, d: Decoding, tokenizer: Tokenizer, open_ended: bool = False) -> "TokenSampler":

@@ -102,6 +102,7 @@ class Request:
     opening: str = ""  # Sentences that each story starts with.
     keywords: tuple[str, ...] = ()  # For the sentences after them.
     ending: str = ""  # Each story's last sentence.
+    plan: bool = True  # False: a model that can write without keywords does.
 
     def __post_init__(self) -> None:
         check_range(self, "", "seed", 0, MAX_SEED)
@@ -112,4 +113,8 @@ class Request:
     def fingerprint(self) -> str:
         """Of what decides the stories. Later fields count only if set, so older jobs resume."""
         text = repr(dataclasses.replace(self, batch_size=1))
-        return text.replace(", best_of=1)", ")").replace(", ending='')", ")")
+        return (
+            text.replace(", best_of=1)", ")")
+            .replace(", plan=True)", ")")
+            .replace(", ending='')", ")")
+        )
