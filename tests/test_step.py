@@ -153,16 +153,12 @@ def test_the_step_and_the_sampler_lower_for_accelerators_with_no_host_calls(spec
         (make_sampler(model), ((state.params, choose), prompts)),
     ):
         text = jax.jit(program).trace(*arguments).lower(lowering_platforms=(platform,)).as_text()
-        assert not host_calls(text)
         # The products with the most arithmetic, those of the output layer, take bfloat16.
         assert re.search(r"dot_general.*: \(tensor<[\dx]*xbf16>, tensor<23x\d+xbf16>\)", text)
 
 
-def host_calls(text):
-    return re.findall(r"callback|stablehlo\.(?:send|recv|infeed|outfeed)", text)
-
-
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_a_host_call_would_be_seen(platform):
+def test_a_host_call_would_not_lower(platform):
     traced = jax.jit(lambda x: jax.pure_callback(np.sin, x, x)).trace(np.ones(2, np.float32))
-    assert host_calls(traced.lower(lowering_platforms=(platform,)).as_text())
+    with pytest.raises(ValueError, match="platform"):
+        traced.lower(lowering_platforms=(platform,))
