@@ -60,10 +60,7 @@ class Generator:
         Skipping leaves the batches as they would have been, so even rounding is the same.
         """
         prompter = Prompter(self.description, request)
-        drafts, most = (
-            request.decoding.best_of,
-            prompter.batch_size,
-        )
+        drafts, most = request.decoding.best_of, prompter.batch_size
         unit = math.lcm(drafts, jax.device_count())  # A story's drafts share a batch.
         size = max(1, -(-min(most, count * request.samples * drafts) // unit)) * unit
         every = (

@@ -74,10 +74,8 @@ class TransformerSpec(NetworkSpec):
                 f"{self.base_checksum}; restore it, or name a copy of it in model.json."
             )
         tokenizer = self.pretrained_tokenizer()
-        base, words = (
-            read_llama_weights(self.base, precision, training),
-            tokenizer.tokens[EOS + 1 :],
-        )
+        base = read_llama_weights(self.base, precision, training)
+        words = tokenizer.tokens[EOS + 1 :]
         if len(words) > len(base["embedding"]):
             raise UserError(
                 f"the tokenizer of {self.base} has more tokens than its weights; restore it."
@@ -86,16 +84,13 @@ class TransformerSpec(NetworkSpec):
         rows = [0, *(tokenizer.base_ids(f"a{mark}")[-1] for mark in "?:\n"), *range(len(words))]
         base |= {name: base[name][rows] for name in ("embedding", "output") if name in base}
 
-        def allowing(pattern: str, eos: bool) -> Float[np.ndarray, " V"]:
+        def allowing(pattern: str) -> Float[np.ndarray, " V"]:
+            """A bias that bans all but EOS and the tokens that match."""
             matches = map(bool, map(re.compile(pattern).fullmatch, words))
-            return np.where([False, False, False, eos, *matches], 0, NEVER).astype(np.float32)
+            return np.where([False, False, False, True, *matches], 0, NEVER).astype(np.float32)
 
-        base["bias"] = allowing(
-            r"[^\x00-\x1f]+", eos=True
-        )  # The base's special tokens have no text.
-        base["keyword_biases"] = np.stack(
-            [allowing(r" [^\W\d_]+", True), allowing(r"[^\W\d_]+", True)]
-        )
+        base["bias"] = allowing(r"[^\x00-\x1f]+")  # The base's special tokens have no text.
+        base["keyword_biases"] = np.stack([allowing(r" [^\W\d_]+"), allowing(r"[^\W\d_]+")])
         base["mean_embedding"] = base["embedding"].mean(0, dtype=np.float32)
         return {"base": base}
 
