@@ -167,8 +167,10 @@ def read_llama_weights(base: str, precision: str, stacked: bool) -> Params:
         every, table = range(config.layers), (config.vocab_size, config.size)
         layers: PyTree
         if stacked:
+            stacks = ((k, np.stack([of_layer(i, k) for i in every])) for k in _LAYER_TENSORS)
+            # As bits, because XLA widens a whole bfloat16 array to slice it on a CPU.
             layers = {
-                k: jax.device_put(np.stack([of_layer(i, k) for i in every])) for k in _LAYER_TENSORS
+                k: jax.device_put(x.view("uint16") if x.itemsize == 2 else x) for k, x in stacks
             }
         else:
             layers = [{k: jax.device_put(of_layer(i, k)) for k in _LAYER_TENSORS} for i in every]

@@ -11,11 +11,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
 from storyvae.nn.linear import contract, matmul
 from storyvae.nn.softmax import NEVER
 from storyvae.types import Params, PyTree
+
+_LONG_SEQUENCE = 256
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,11 +62,15 @@ def forward(
     config: LlamaConfig, precision: str, base: Params, lora: Params, x: Float[Array, "B W H"]
 ) -> Float[Array, "B W H"]:
     """The last hidden states of whole sequences, from their embeddings."""
-    layer = functools.partial(_layer, config, precision, jnp.arange(x.shape[1])[None])
+    layer: Any = functools.partial(_layer, config, precision, jnp.arange(x.shape[1])[None])
     if isinstance(base["layers"], list):
         for i in range(config.layers):
             x, _ = layer(x, _weights_of(i, base, lora))
     else:
+        # The backward pass recomputes all but the projections, and of long sequences those too.
+        kept = ["projection"] if x.shape[1] <= _LONG_SEQUENCE else []
+        policy = jax.checkpoint_policies.save_only_these_names(*kept)
+        layer = jax.checkpoint(layer, prevent_cse=False, policy=policy)
         x, _ = lax.scan(layer, x, (base["layers"], lora))
     return _rms_norm(x, base["norm"], config)
 
@@ -104,10 +111,10 @@ def _layer(
 
     def project(name: str, x: Float[Array, "B W _"]) -> Float[Array, "B W _"]:
         x = x.reshape(rows * width, -1)
-        y = matmul(x, frozen[name], precision, "oi")
+        y = matmul(x, frozen[name].view(precision), precision, "oi")
         if lora:
             y += matmul(matmul(x, lora[f"{name}_a"], precision), lora[f"{name}_b"], precision)
-        return y.reshape(rows, width, -1)
+        return checkpoint_name(y, "projection").reshape(rows, width, -1)
 
     qkv = project("qkv", _rms_norm(x, frozen["attention_norm"], config))
     qkv = qkv.reshape(rows, width, -1, config.head_size).swapaxes(1, 2)
