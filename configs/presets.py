@@ -88,10 +88,11 @@ _TRANSFORMER = {
 _TRANSFORMER_PARTS = {
     "family": "transformer",
     "vocab_size": 0,  # The base decides.
-    "latent_size": 32,
+    "latent_size": 256,
+    "residual_latent": True,
     "prior": "gaussian",
     "prior_size": 128,
-    "bag_size": 128,
+    "bag_size": 64,
     "plan": True,
     "cache_size": 0,
     "cache_hidden_size": 64,
@@ -102,7 +103,7 @@ _TRANSFORMER_TRAIN = {
     "learning_rate": (0.001, 0.0008, 0.001),
     "warmup_fraction": (0.03, 0.03, 0.03),
     "decay_fraction": (0.8, 0.8, 0.8),
-    "free_bits": (4.0, 4.0, 4.0),
+    "free_bits": (80.0, 80.0, 80.0),
     "negatives": (0, 0, 0),
     "log_every": (10, 10, 5),
     "checkpoint_every": (50, 55, 14),

@@ -164,7 +164,9 @@ def test_moves_are_decodes_of_the_right_latents():
     means = [model.encode(text).mean[0] for text in ("w8 w9", "w10", "w11")]
     np.testing.assert_allclose(way, (means[0] + means[1]) / 2 - means[2], atol=1e-6)
     assert (
-        model.move(STORY, way, 9) == model.decode("w6 w7", a + 9 * way) != model.move(STORY, way, 0)
+        model.move(STORY, way, 9, temperature=0)
+        == model.decode("w6 w7", a + 9 * way)
+        != model.decode("w6 w7", a)
     )
 
 
@@ -193,7 +195,9 @@ def test_an_edited_plan_is_followed_from_its_first_change():
     assert edited.sentences[1] != story.sentences[1]
     z = model.encode(story).mean
     assert model.decode(story.title, z).plan == model.generate(story.title).plan
-    assert model.decode(story.title, z, keywords=story.plan) == model.move(story, z, 0)
+    assert model.decode(story.title, z, keywords=story.plan) == model.move(
+        story, z, 0, temperature=0
+    )
     with pytest.raises(UserError, match="2 keywords for 4 sentences"):
         model.rewrite(story, "w8,w9")
 

@@ -17,16 +17,17 @@ from storyvae.models.batch import StoryBatch, decoder_inputs
 from storyvae.models.loss import loss_sums
 from storyvae.models.parts.latent import LatentInput
 from storyvae.models.registry import build
+from storyvae.models.transformer import residual
 from storyvae.models.transformer.base import read_tokenizer
 from storyvae.models.transformer.sequence import Fields
 from storyvae.models.transformer.spec import TransformerSpec
 from storyvae.nn.dropout import Dropout
-from storyvae.sampling.encoding import StoryEncoder
+from storyvae.sampling.encoding import EncodedStory, StoryEncoder
 from storyvae.sampling.generator import Generator
-from storyvae.sampling.prompts import forced_batch
+from storyvae.sampling.prompts import forced_batch, pack
 from storyvae.spec.decoding import Decoding
 from storyvae.storage.model_folder import Description
-from storyvae.types import EOS, UNK
+from storyvae.types import BOS, EOS, PAD, UNK
 from tests import llama_base
 from tests.helpers import FAST, PLAIN, random_params
 
@@ -36,7 +37,7 @@ STORY = Story(title="The dog", sentences=("Tom had a dog.", "It ran.", "He was s
 @functools.cache
 def generator_of(base, **switches):
     tokenizer = read_tokenizer(base)
-    fields = {"latent_size": 3, "plan": True, "cache_size": 5} | switches
+    fields = {"latent_size": 3, "residual_latent": True, "plan": True, "cache_size": 5} | switches
     spec = TransformerSpec(
         len(tokenizer.tokens), base, 2, prior_size=7, bag_size=9, cache_hidden_size=4, **fields
     )
@@ -65,7 +66,11 @@ def test_without_its_adapter_the_control_is_the_base_reading_a_sentence_a_line(b
     np.testing.assert_allclose(score.log_likelihood, expected, rtol=1e-4)
 
 
-@pytest.mark.parametrize("generator_for", [generator_of, control_of])
+def with_z_in_the_inputs(base):
+    return generator_of(base, residual_latent=False)
+
+
+@pytest.mark.parametrize("generator_for", [generator_of, with_z_in_the_inputs, control_of])
 def test_cached_steps_equal_teacher_forcing_with_an_ending_given(base, generator_for):
     generator = generator_for(base)
     model, params, encode = generator.model, generator.params, StoryEncoder(generator.description)
@@ -118,7 +123,7 @@ def test_cached_steps_equal_teacher_forcing_with_an_ending_given(base, generator
 
 
 def test_every_weight_learns_and_the_frozen_softmax_gives_the_plain_gradient(base):
-    generator = generator_of(base)
+    generator = with_z_in_the_inputs(base)
     spec, frozen = generator.model.spec, {"base": generator.params["base"]}
     batch = forced_batch(generator.description, [StoryEncoder(generator.description)(STORY)], 2, 3)
 
@@ -143,10 +148,10 @@ def test_training_drops_each_field_at_its_rate():
     stories = StoryBatch(lines[:, 0], lines, lines[..., :1])
     dropout = Dropout(jax.random.split(jax.random.key(0), 4000), 0, 0)
     (title, body, plan, _), ending, counts, has_latent = jax.jit(
-        lambda: Fields.of(stories).dropped(dropout, False)
+        lambda: Fields.of(stories).dropped(dropout, False, True)
     )()
     found = title[:, 0] == UNK, plan[:, 0, 0] == 0, ~has_latent, ending[:, 0] == 8
-    np.testing.assert_allclose(np.mean(found, 1), [0.1, 0.25, 0.4, 0.15], atol=0.025)
+    np.testing.assert_allclose(np.mean(found, 1), [0.1, 0.25, 0.85, 0.15], atol=0.025)
     assert (body[:, 1] + ending == lines[:, 1]).all()
     assert (counts == 2).all()
 
@@ -196,6 +201,43 @@ def test_the_latent_methods_work(base):
     assert model.decode(STORY.title, z, seed=1) != model.decode(STORY.title, z + 9, seed=1)
     assert len(model.decode(STORY.title, z[:2]).sentences) == 2
     assert model.redraw(STORY, 1, temperature=0).sentences[::2] == STORY.sentences[::2]
+
+
+def test_a_residual_latent_at_its_priors_mean_changes_nothing(base):
+    generator = generator_of(base, cache_size=0)
+    description = generator_of(base, latent_size=0, cache_size=0).description
+    model, without = (
+        StoryModel(generator),
+        StoryModel(Generator(description, generator.params, PLAIN)),
+    )
+    assert model.generate("A", latent_temperature=0) == without.generate("A")
+    assert model.generate("A", latent_temperature=9) != without.generate("A")
+    control = StoryModel(Generator(control_of(base).description, generator.params, PLAIN))
+    np.testing.assert_allclose(
+        model.score(STORY).log_likelihood, control.score(STORY).log_likelihood, rtol=1e-4
+    )
+
+
+def test_a_residual_latent_favours_its_sentences_tokens_until_they_are_written():
+    table = np.random.default_rng(0).normal(size=(400, 200)) * np.linspace(1, 9, 200) + 5
+    base, bag = residual.principal_components(table, 128), np.array([7, 50, 300])
+    coordinates = (table[4:] - base["centre"]) @ base["components"]
+    np.testing.assert_allclose(np.cov(coordinates.T, bias=True), np.eye(128) / 128, atol=1e-6)
+
+    tokens = np.array([[[BOS, 50, PAD, 7, BOS]]])
+    offset = residual.token_vectors(base, table, bag).sum(0)[None, None]
+    each = residual.remaining_at_each(offset, tokens, residual.token_vectors(base, table, tokens))
+    favoured = each[0, 0] @ base["components"].T @ (table - base["centre"]).T > 0.6
+    assert [set(np.flatnonzero(x)) for x in favoured] == [
+        {7, 50, 300}, {7, 300}, {7, 300}, {300}, {7, 50, 300}
+    ]  # fmt: skip
+
+
+def test_each_title_has_its_own_noise(base):
+    description = generator_of(base).description
+    stories = [EncodedStory(description.tokenizer.encode(x), [], []) for x in ("A", "B", "A")]
+    a, b, again = pack(description, stories, [(5, 0, 0)] * 3, 3, 3, 11).rng_indices.tolist()
+    assert a == again != b
 
 
 def test_a_run_trains_resumes_exports_and_notices_another_base(cli, refused, base, tmp_path):

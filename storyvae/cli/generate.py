@@ -20,6 +20,7 @@ from storyvae.errors import UserError
 from storyvae.runtime import startup
 from storyvae.spec.decoding import DECODINGS, Decoding, Request
 from storyvae.spec.execution import PRECISIONS, Execution
+from storyvae.version import __version__
 
 _LOG = logging.getLogger(__name__)
 _DECODING_HELP = {
@@ -55,6 +56,9 @@ def define_flags(values: flags.FlagValues) -> None:
     )
     flags.DEFINE_string("opening", "", "Sentences for each story to go on from.", values)
     flags.DEFINE_string("ending", "", "A sentence for each story to end with.", values)
+    flags.DEFINE_string("fill", "", "A story with ___ for each sentence to write.", values)
+    flags.DEFINE_string("mood", None, "A direction of the model, such as sad, or its file.", values)
+    flags.DEFINE_float("mood_amount", 1.0, "How far to go along --mood.", -100, 100, values)
     flags.DEFINE_list(
         "keywords", [], "A word for each sentence. The planner fills blanks and the rest.", values
     )
@@ -84,6 +88,11 @@ def run(values: flags.FlagValues) -> None:
     if (values.title is None) == (values.titles is None):
         raise UserError('give either --title="Lake fun" or --titles=FILE.')
     options = {name: x for name in _DECODING_HELP if (x := getattr(values, name)) is not None}
+    request = Request(
+        Decoding(),
+        *(values.seed, values.samples, values.batch_size, values.opening, tuple(values.keywords)),
+        *(values.ending, values.plan, values.fill),
+    )
 
     import jax
     from tqdm import tqdm
@@ -94,7 +103,8 @@ def run(values: flags.FlagValues) -> None:
     from storyvae.sampling.output import ResumableOutput
     from storyvae.sampling.prompts import rows_of
     from storyvae.storage import checkpoints
-    from storyvae.storage.model_folder import SHIPPED_MODEL, read_model
+    from storyvae.storage.directions import Directions
+    from storyvae.storage.model_folder import SHIPPED_MODEL, folder_of, read_model
 
     def rows() -> Iterable[Row]:  # Read anew for each pass, so memory does not grow with the file.
         return (
@@ -105,12 +115,12 @@ def run(values: flags.FlagValues) -> None:
 
     output = None if values.out is None else ResumableOutput(values.out, values.overwrite)
     common.start_jax(values)
-    model = read_model(SHIPPED_MODEL if values.model is None else values.model)
-    request = Request(
-        model.description.decoding.changed(values.decoding, **options),
-        *(values.seed, values.samples, values.batch_size, values.opening, tuple(values.keywords)),
-        values.ending,
-        values.plan,
+    model = read_model(folder := folder_of(SHIPPED_MODEL if values.model is None else values.model))
+    mood = [] if values.mood is None else Directions(folder, model.params).read(values.mood)
+    request = dataclasses.replace(
+        request,
+        decoding=model.description.decoding.changed(values.decoding, **options),
+        mood=tuple(values.mood_amount * x for x in mood),
     )
     execution = Execution.for_platform(jax.default_backend(), values.precision)
     generator = Generator(model.description, model.params, execution)
@@ -130,7 +140,15 @@ def run(values: flags.FlagValues) -> None:
         return
 
     job = hashlib.sha256(f"({request.fingerprint()}, {values.precision!r})".encode())
-    job.update(str(checkpoints.checksum(model.params)).encode())
+    job.update(str(weights := checkpoints.checksum(model.params)).encode())
+    settings = "seed opening ending fill keywords plan mood mood_amount precision"
+    written_by = {
+        "storyvae": __version__,
+        "model": folder.name,
+        "weights": f"{weights:08x}",
+        "decoding": dataclasses.asdict(request.decoding),
+        **{name: values[name].value for name in settings.split()},
+    }
     for row in rows():
         job.update(repr((row.id, row.title)).encode())
     devices.check_hosts_agree((job.hexdigest(), request), "titles, weights or settings")
@@ -141,7 +159,7 @@ def run(values: flags.FlagValues) -> None:
         )
         for batch in generator.batches(rows(), count, request, skip=done):
             if speaks:
-                output.append(batch)
+                output.append(batch, written_by=written_by)
                 bar.update(len(batch))
         devices.on_first_host(output.finish)
     if speaks:

@@ -57,21 +57,23 @@ def run(values: flags.FlagValues, overrides: list[str]) -> int:
     common.require(values, "data", "workdir")
 
     import jax
+    from etils import epath
 
     from storyvae.data.corpus import Corpus
     from storyvae.runtime import devices
     from storyvae.spec.decoding import Request
-    from storyvae.storage.model_folder import SHIPPED_MODEL, read_model
+    from storyvae.storage.model_folder import SHIPPED_MODEL, Description, read_model
     from storyvae.training.loop import Trainer
     from storyvae.training.start import describe
 
     corpus = Corpus.open(values.data)
     common.start_jax(values)
     model, train, execution, decoding = specs(config, jax.default_backend())
-    source = None
+    source, workdir = None, epath.Path(values.workdir)
     if values.init_from:
         source = read_model(SHIPPED_MODEL if values.init_from == "shipped" else values.init_from)
-    description = describe(model, decoding, corpus, source)
+    held = Description.read(workdir) if source and (workdir / "model.json").exists() else None
+    description = describe(model, decoding, corpus, source, held)
     trainer = Trainer(description, train, execution, corpus, values.workdir, source)
 
     def show_samples(params: Params) -> None:

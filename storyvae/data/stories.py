@@ -3,7 +3,8 @@
 import dataclasses
 import html
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from storyvae.data.columns import plain
@@ -11,6 +12,8 @@ from storyvae.data.entries import Entry
 from storyvae.data.lines import read_lines
 from storyvae.errors import UserError
 from storyvae.storage.migrations import VERSIONS, NewerFormatError, migrate
+
+GAP = "___"  # Stands for a sentence that is still to be written.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -22,6 +25,15 @@ class Story:
     sentences: tuple[str, ...]
     sample: int = 0  # Which of a title's stories this is, from 0.
     plan: tuple[str, ...] = ()  # A keyword for each sentence, if the model plans.
+
+    def __post_init__(self) -> None:
+        for name in ("sentences", "plan"):
+            if isinstance(texts := getattr(self, name), str) or not isinstance(texts, Iterable):
+                raise UserError(f"a story's {name} must be a list; or use Story.from_text.")
+            object.__setattr__(self, name, tuple(GAP if x is None else x for x in texts))
+        for text in (self.title, *self.sentences, *self.plan):
+            if not isinstance(text, str):
+                raise UserError(f"a story holds {text!r:.40}; give text.")
 
     @classmethod
     def from_text(cls, text: str, title: str = "") -> "Story":
@@ -48,11 +60,16 @@ class Story:
         )
 
 
-def to_line(story: Story) -> str:
-    record = dataclasses.asdict(story) | {
-        "story": story.story,
-        "version": VERSIONS["stories"],
-    }
+def split_at_gaps(text: str) -> list[str]:
+    """The sentences of `text`, with `GAP` for each run of underscores that stands alone."""
+    first, *rest = map(_split, re.split(r"(?<!\S)_+\.?(?!\S)", text))
+    return [*first, *(x for part in rest for x in (GAP, *part))]
+
+
+def to_line(story: Story, **notes: Any) -> str:
+    """Readers ignore the notes."""
+    record = dataclasses.asdict(story) | {"story": story.story, "version": VERSIONS["stories"]}
+    record |= notes
     return json.dumps(record) + "\n"
 
 

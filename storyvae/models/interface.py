@@ -14,7 +14,7 @@ from storyvae.nn.dropout import Dropout
 from storyvae.nn.pointer import OutputFeatures
 from storyvae.spec.execution import Execution
 from storyvae.text.tokenizers.interface import Tokenizer
-from storyvae.types import PAD, Params, PyTree
+from storyvae.types import Params, PyTree
 
 Logits: TypeAlias = Float[Array, "B V"]
 
@@ -23,6 +23,8 @@ class Traits(NamedTuple):
     """What code outside a family may know of one of its models."""
 
     latent_size: int = 0
+    residual_latent: bool = False  # z at its prior's mean is as none, so the model needs no z.
+    title_in_seed: bool = False  # Under one seed, each title gets its own noise.
     has_plan: bool = False
     title_starts_plan: bool = False  # The title's keywords are the plan's first.
     plan_inline: bool = False  # The decoder writes each keyword, just before its sentence.
@@ -99,14 +101,9 @@ class Network(nn.Module):
         """Teacher forcing. `noise` draws each z from its posterior."""
         raise NotImplementedError
 
-    def log_likelihood(self, stories: StoryBatch) -> Float[Array, " B"]:
-        """To rerank drafts by: the bound, with each z at its posterior's mean."""
-        noise = jnp.zeros((*stories.lines.shape[:2], self.spec.traits.latent_size))
-        targets, words, plan, latent = self(stories, noise)
-        total = words.log_probabilities(targets.lines, self.execution.precision).sum((1, 2))
-        if plan:
-            total += plan.log_probabilities(targets.plan, self.execution.precision).sum((1, 2))
-        return total - (latent.kl.sum(1, where=stories.lines[..., 0] != PAD) if latent else 0)
+    def text_output(self, stories: StoryBatch) -> ModelOutput:
+        """To rerank drafts by: with each z at its posterior's mean, or with none if it can."""
+        return self(stories, jnp.zeros((*stories.lines.shape[:2], self.spec.traits.latent_size)))
 
     def begin_plan(self, title: Int[Array, "B T"]) -> PyTree:
         raise NotImplementedError

@@ -1,5 +1,6 @@
 """Writing the gaps of stories whose other sentences, keywords and latents are given."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 
 import jax
@@ -26,24 +27,40 @@ def fill_gaps(
     latents: Sequence[Float[np.ndarray, "S Z"]] | None,
     decoding: Decoding,
     seed: int,
+    plan: bool = True,
+    coupled: bool = False,
 ) -> Iterator[EncodedStory]:
-    """A gap is an empty line or keyword, or NaN in a latent."""
+    """A gap is an empty line or keyword, or NaN in a latent.
+
+    If `coupled`, the stories come in pairs, and the second is a counterfactual of the first.
+    """
     spec, tokenizer, *_ = generator.description
-    sampler, latent_size = TokenSampler.of(decoding, tokenizer), spec.traits.latent_size
+    sampler = dataclasses.replace(TokenSampler.of(decoding, tokenizer), plan=plan, coupled=coupled)
     counts = [padded_count(len(story.lines), generator.description) for story in stories]
     at_once = min(_SENTENCES_AT_ONCE, spec.traits.batch_tokens // (decoding.max_tokens + 1))
-    for run, size in batches(counts, at_once):
+    for run, size in batches(counts, at_once, 1 + coupled):
         some, count = stories[run], counts[run.start]
         ended = [s._replace(lines=[*s.lines, *[[EOS]] * (count - len(s.lines))]) for s in some]
         indices = [(seed, i, _SAMPLE) for i in range(run.start, run.stop)]
         prompts = pack(generator.description, ended, indices, size, count, decoding.max_tokens)
-        given = np.full((size, count, latent_size), np.nan, np.float32)
+        given = np.full((size, count, spec.traits.latent_size), np.nan, np.float32)
         for i, z in enumerate(latents[run] if latents else ()):
             given[i, : len(z)] = z
         prompts = prompts._replace(latents=given)  # type: ignore[arg-type]
         written = _write(generator.model, generator.params, sampler, prompts)
         for story, *parts in zip(some, *jax.device_get(written), strict=False):
-            lines, plan = (
+            lines, keywords = (
                 [x[x != PAD].tolist() for x in part[: len(story.lines)]] for part in parts
             )
-            yield EncodedStory(story.title, lines, plan)
+            yield EncodedStory(story.title, lines, keywords)
+
+
+def fill_best(
+    generator: Generator, stories: Sequence[EncodedStory], decoding: Decoding, seed: int
+) -> list[EncodedStory]:
+    """The best of `decoding.best_of` drafts of each story's gaps."""
+    given = [story for story in stories for _ in range(decoding.best_of)]
+    drafts = list(fill_gaps(generator, given, None, decoding, seed))
+    if decoding.best_of == 1 or not drafts:
+        return drafts
+    return [drafts[i] for i in generator.reranker.best(given, drafts, decoding.best_of)]

@@ -15,6 +15,10 @@ class Latents:
     mean: Float[np.ndarray, "S Z"]
     std: Float[np.ndarray, "S Z"]
 
+    def __array__(self, dtype: None = None, copy: None = None) -> Float[np.ndarray, "S Z"]:
+        """Where an array is wanted, the mean stands for the Gaussian."""
+        return np.array(self.mean, dtype)
+
     def sample(self, seed: int = 0) -> Float[np.ndarray, "S Z"]:
         return self.mean + self.std * np.random.RandomState(seed).normal(size=self.mean.shape)
 
@@ -36,7 +40,7 @@ class Score:
     If the model's stories end by themselves, one more entry scores the end.
     """
 
-    log_likelihood: Float[np.ndarray, " S"]  # Importance-weighted, if the model has a latent.
+    log_likelihood: Float[np.ndarray, " S"]  # Importance-weighted, if the model needs a z.
     bound: Float[np.ndarray, " S"]  # The ELBO.
     kl: Float[np.ndarray, " S"]
     tokens: Int[np.ndarray, " S"]  # With the end token.

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from storyvae.data.limits import checked_words
-from storyvae.data.stories import Story
+from storyvae.data.stories import GAP, Story
 from storyvae.errors import UserError
 from storyvae.spec.checks import MAX_LINE_TOKENS, MAX_SENTENCES
 from storyvae.storage.model_folder import Description
@@ -59,11 +59,25 @@ class StoryEncoder:
             return self._tokenizer.title_keywords(title)
         return self._tokenizer.keywords(title, lines) if self._traits.has_plan else []
 
+    def with_gaps(self, title: Ids, texts: Sequence[str]) -> EncodedStory:
+        """Each `GAP` is an empty line, with an empty keyword."""
+        lines = [[] if x == GAP else self.line(x, f"sentence {i}") for i, x in enumerate(texts, 1)]
+        keywords = iter(self.plan_of(title, [*filter(None, lines)]) if any(lines) else [])
+        plan = [next(keywords, []) if line else [] for line in lines]
+        if (tokens := sum(map(len, lines)) + 2) > (positions := self._traits.max_length):
+            raise UserError(
+                f"the given sentences need {tokens} of this model's {positions} positions; "
+                "shorten them."
+            )
+        return EncodedStory(title, lines, plan if self._traits.has_plan else [])
+
     def keyword(self, word: str) -> list[int]:
         """A user's. A blank is a gap."""
         if not self._traits.has_plan:
             raise UserError("this model has no planner, so it takes no keywords; train plan_cvae.")
         word = " ".join(word.split())
+        if word and not any(map(str.isalnum, word)):
+            raise UserError(f"the keyword {word!r} is punctuation; give a word, or leave it blank.")
         ids = self._tokenizer.encode_keyword(word) if word else []
         if UNK in ids or self._tokenizer.decode_keyword(ids).lower() != word.lower():
             raise UserError(

@@ -9,13 +9,13 @@ import jax
 import numpy as np
 
 from storyvae.data.readers import Row
-from storyvae.data.stories import Story
+from storyvae.data.stories import GAP, Story
 from storyvae.errors import UserError
 from storyvae.models.registry import build
 from storyvae.runtime import devices
 from storyvae.sampling.encoding import EncodedStory, StoryEncoder
 from storyvae.sampling.prompts import Example, Prompter
-from storyvae.sampling.rerank import best_drafts
+from storyvae.sampling.rerank import Reranker
 from storyvae.sampling.sampler import Prompts, Samples, make_sampler
 from storyvae.sampling.token_sampler import TokenSampler
 from storyvae.spec.decoding import Request
@@ -30,27 +30,30 @@ class Generator:
     def __init__(self, description: Description, params: Params, execution: Execution) -> None:
         self.description, self.model = description, build(description.spec, execution)
         self.params = devices.replicate(description.spec.for_inference(params, execution.precision))
+        self.reranker = Reranker(description, self.model, self.params)
         self._sampler = make_sampler(self.model)
 
     def check(self, rows: Iterable[Row], request: Request) -> tuple[int, str | None]:
         """Refuses a bad title or request. Returns the count, and a notice of any unknown words."""
-        Prompter(self.description, request)
-        encoder = StoryEncoder(self.description)
-        count = affected = 0
+        texts, encoder = Prompter(self.description, request).texts, StoryEncoder(self.description)
+        unknown_in, count, affected = self.description.tokenizer.unknown, 0, 0
         examples: dict[str, None] = {}
         for row in rows:
             encoder.line(row.title, f"{row.where}: the title" if row.where else "the title")
-            unknown = self.description.tokenizer.unknown(row.title)
+            unknown = unknown_in(row.title)
             count, affected = count + 1, affected + bool(unknown)
             if len(examples) < 5:
                 examples.update(dict.fromkeys(unknown))
-        words = ", ".join(map(repr, examples))
-        if not affected:
-            return count, None
-        if count == 1:
-            return count, f"the model does not know {words}, so the story may miss the title."
-        share = f"{affected:,} of {count:,} titles"
-        return count, f"{share} have words that the model does not know, such as {words}."
+        words, notices = ", ".join(map(repr, examples)), []
+        if affected and count == 1:
+            notices.append(f"the model does not know {words}, so the story may miss the title")
+        elif affected:
+            share = f"{affected:,} of {count:,} titles"
+            notices.append(f"{share} have words that the model does not know, such as {words}")
+        if given := dict.fromkeys(word for x in texts if x != GAP for word in unknown_in(x)):
+            words = ", ".join(map(repr, [*given][:5]))
+            notices.append(f"the model cannot write {words} again, as it does not know the word")
+        return count, "; ".join(notices) + "." if notices else None
 
     def batches(
         self, rows: Iterable[Row], count: int, request: Request, skip: int = 0
@@ -81,7 +84,11 @@ class Generator:
 
         for batch, samples in devices.one_ahead(dispatches()):
             lines, plans = map(devices.join, samples)
-            kept = range(len(batch)) if drafts == 1 else self._best(batch, lines, plans, drafts)
+            kept = (
+                range(len(batch))
+                if drafts == 1
+                else self._best(prompter, batch, lines, plans, drafts)
+            )
             yield [prompter.story(batch[i], lines[i], plans[i]) for i in kept][skip:]
             skip = 0
 
@@ -97,18 +104,21 @@ class Generator:
         return prompter.story(example, lines[0], plan[0]), prompts._replace(lines=lines, plan=plan)  # type: ignore[arg-type]
 
     def _best(
-        self, batch: list[Example], lines: np.ndarray, plans: np.ndarray, drafts: int
+        self,
+        prompter: Prompter,
+        batch: list[Example],
+        lines: np.ndarray,
+        plans: np.ndarray,
+        drafts: int,
     ) -> list[int]:
-        stories = []
-        for example, own, plan in zip(batch, lines, plans, strict=False):
+        given, stories = [prompter.given(example.row.title) for example in batch], []
+        for asked, own, plan in zip(given, lines, plans, strict=False):
             present = (own[:, 0] != PAD) & (own[:, 0] != EOS)
             parts = ([x[x != PAD].tolist() for x in part[present]] for part in (own, plan))
-            stories.append(
-                EncodedStory(self.description.tokenizer.encode(example.row.title), *parts)
-            )
-        return best_drafts(self.description, self.model, self.params, stories, drafts)
+            stories.append(EncodedStory(asked.title, *parts))
+        return self.reranker.best(given, stories, drafts)
 
     def _shared(self, request: Request) -> tuple[Params, TokenSampler]:
         spec, tokenizer, *_ = self.description
-        sampler = TokenSampler.of(request.decoding, tokenizer, spec.open_ended)
+        sampler = TokenSampler.of(request.decoding, tokenizer, spec.open_ended and not request.fill)
         return self.params, dataclasses.replace(sampler, plan=request.plan)

@@ -49,8 +49,8 @@ class ResumableOutput:
         files.write_text(epath.Path(self._job), job)
         return count
 
-    def append(self, stories: Sequence[Story]) -> None:
-        self._file.write("".join(map(to_line, stories)).encode())
+    def append(self, stories: Sequence[Story], **notes: object) -> None:
+        self._file.write("".join(to_line(story, **notes) for story in stories).encode())
         self._file.flush()
 
     def finish(self) -> None:

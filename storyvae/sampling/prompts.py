@@ -1,24 +1,26 @@
 """From users' titles, opening sentences and keywords to the sampler's arrays."""
 
+import zlib
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from storyvae.data.readers import Row
-from storyvae.data.stories import Story
+from storyvae.data.stories import GAP, Story, split_at_gaps
 from storyvae.errors import UserError
 from storyvae.models.batch import SequenceLength, StoryBatch, arrange, padded
 from storyvae.models.interface import Traits
 from storyvae.sampling.encoding import EncodedStory, StoryEncoder
 from storyvae.sampling.sampler import Prompts
-from storyvae.spec.checks import MAX_LINE_TOKENS
+from storyvae.spec.checks import MAX_LINE_TOKENS, MAX_SENTENCES
 from storyvae.spec.decoding import Request
 from storyvae.storage.model_folder import Description
 from storyvae.text.sentences import split_sentences
 from storyvae.text.tokenizers.interface import Ids
 
 _BATCH_SIZE = 256
+_MOOD_RAMP = 0.5, 0.75, 1.0  # The share of a mood in each of the last sentences.
 
 
 class Example(NamedTuple):
@@ -48,6 +50,9 @@ def pack(
 ) -> Prompts:
     """`size` stories of `count` sentences. Those past the last given one are absent."""
     width = line_width(stories, max_tokens, description.spec.traits)
+    if description.spec.traits.title_in_seed:
+        titles = (zlib.crc32(str(list(s.title)).encode()) >> 1 for s in stories)
+        rng_indices = [(a, b ^ x, c) for (a, b, c), x in zip(rng_indices, titles, strict=True)]
     lines = padded([(s.title, *s.lines) for s in stories], size, 1 + count, width)
     plan = padded(
         [s.plan[:count] for s in stories], size, count, description.tokenizer.keyword_length
@@ -79,36 +84,20 @@ class Prompter:
 
     def __init__(self, description: Description, request: Request) -> None:
         self._encoder, self._request = StoryEncoder(description), request
-        self._description = description
-        self._count = request.decoding.sentences or description.sentences
-        self._opening = split_sentences(request.opening) if request.opening.strip() else []
-        self._lines = [
-            self._encoder.line(text, f"sentence {i} of the opening")
-            for i, text in enumerate(self._opening, 1)
-        ]
+        self._description, traits = description, description.spec.traits
         self._keywords = [self._encoder.keyword(word) for word in request.keywords]
-
-        traits = description.spec.traits
         if not request.plan and (self._keywords or (traits.has_plan and not traits.plan_inline)):
             raise UserError(
                 "only a pretrained model, given no keywords, can skip its plan; leave plan on."
             )
-        self._ending = split_sentences(request.ending) if request.ending.strip() else []
-        self._last_lines = [self._encoder.line(text, "the ending") for text in self._ending]
-        if self._ending and description.spec.open_ended and not request.decoding.sentences:
+        self.texts = _given_sentences(description, request)
+        self._count = len(self.texts)
+        if len(self._keywords) > (gaps := self.texts.count(GAP)) or not gaps:
             raise UserError(
-                "this model's stories end by themselves; with an ending, set sentences."
+                f"the story has {gaps} gaps for {len(self._keywords)} keywords; mark each "
+                f"sentence to write with {GAP}."
             )
-
-        if (given := len(self._opening + self._ending) + max(len(self._keywords), 1)) > self._count:
-            raise UserError(
-                f"the opening, keywords and ending need {given} sentences, and the story has "
-                f"{self._count}; set sentences to {given} or more."
-            )
-        if sum(map(len, self._lines + self._last_lines)) + 2 > (
-            positions := description.spec.traits.max_length
-        ):
-            raise UserError(f"the opening fills this model's {positions} positions; shorten it.")
+        self.given("")
 
     @property
     def batch_size(self) -> int:
@@ -119,35 +108,56 @@ class Prompter:
 
     def prompts(self, batch: Sequence[Example], size: int) -> Prompts:
         """`size` rows, the last of which are absent if the batch is smaller."""
-        stories = [self._given(self._encoder.title(example.row.title)) for example in batch]
+        stories = [self.given(example.row.title) for example in batch]
         indices = [(self._request.seed, example.number, example.sample) for example in batch]
         max_tokens = self._request.decoding.max_tokens
-        return pack(self._description, stories, indices, size, self._count, max_tokens)
+        prompts = pack(self._description, stories, indices, size, self._count, max_tokens)
+        if not self._request.mood:
+            return prompts
+        ramp = np.pad(_MOOD_RAMP, (self._count, 0))[-self._count :]
+        shifts = np.outer(ramp, self._request.mood).astype(np.float32)
+        return prompts._replace(shifts=np.tile(shifts, (size, 1, 1)))  # type: ignore[arg-type]
 
     def story(self, example: Example, lines: np.ndarray, plan: np.ndarray) -> Story:
-        """What the sampler wrote for one row, with the opening and ending as they were typed."""
-        own = lines[len(self._opening) : self._count - len(self._ending)]
-        written, keywords = self._encoder.decode(own.tolist(), plan.tolist())
-        row, sentences = example.row, (*self._opening, *filter(None, written), *self._ending)
+        """What the sampler wrote for one row, with the given sentences as they were typed."""
+        written, keywords = self._encoder.decode(lines.tolist(), plan.tolist())
+        texts = (own if x == GAP else x for x, own in zip(self.texts, written, strict=True))
         return Story(
-            id=row.id,
-            title=row.title,
-            sentences=sentences,
+            id=example.row.id,
+            title=example.row.title,
+            sentences=tuple(filter(None, texts)),
             sample=example.sample // self._request.decoding.best_of,
             plan=keywords,
         )
 
-    def _given(self, title: Ids) -> EncodedStory:
-        """The plan is the opening's keywords, and then the user's."""
-        plan = (
-            self._encoder.plan_of(title, self._lines) if self._lines or not self._keywords else []
+    def given(self, title: str) -> EncodedStory:
+        """The user's keywords go to the gaps. With none, a plan may start from the title's."""
+        ids = self._encoder.title(title)
+        story = self._encoder.with_gaps(ids, self.texts)
+        if not (self._request.plan and story.plan):
+            return story._replace(plan=[])
+        own = iter(self._keywords or ([] if story.lines[0] else self._encoder.plan_of(ids, [])))
+        return story._replace(plan=[keyword or next(own, []) for keyword in story.plan])
+
+
+def _given_sentences(description: Description, request: Request) -> list[str]:
+    """The story's sentences, with `GAP` for each that is to be written."""
+    if request.fill.strip():
+        if request.opening or request.ending or request.decoding.sentences:
+            raise UserError("fill gives the whole story; leave out opening, ending and sentences.")
+        if len(texts := split_at_gaps(request.fill)) > MAX_SENTENCES:
+            raise UserError(f"fill has over {MAX_SENTENCES:,} sentences; shorten it.")
+        return texts
+    opening, ending = split_sentences(request.opening), split_sentences(request.ending)
+    if ending and description.spec.open_ended and not request.decoding.sentences:
+        raise UserError("this model's stories end by themselves; with an ending, set sentences.")
+    count = request.decoding.sentences or description.sentences
+    if (needed := len(opening + ending) + max(len(request.keywords), 1)) > count:
+        raise UserError(
+            f"the opening, keywords and ending need {needed} sentences, and the story has "
+            f"{count}; set sentences to {needed} or more."
         )
-        lines, plan = self._lines, plan + self._keywords
-        if self._ending:
-            before = self._count - len(self._ending)
-            lines = (lines + [[]] * before)[:before] + self._last_lines
-            plan = (plan + [[]] * before)[:before] + self._encoder.plan_of(title, self._last_lines)
-        return EncodedStory(title, lines, plan if self._request.plan else [])
+    return [*opening, *[GAP] * (count - len(opening + ending)), *ending]
 
 
 def rows_of(titles: Sequence[str]) -> list[Row]:

@@ -4,43 +4,73 @@ import functools
 from collections.abc import Sequence
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from storyvae.models.batch import StoryBatch, lengths_of, untitled
+from storyvae.models.batch import StoryBatch
 from storyvae.models.interface import Network
 from storyvae.sampling.encoding import EncodedStory
 from storyvae.sampling.prompts import forced_batch
 from storyvae.storage.model_folder import Description
-from storyvae.types import Params
+from storyvae.types import EOS, UNK, Params
 
 _STORIES_AT_ONCE = 16
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _score(model: Network, params: Params, stories: StoryBatch) -> Float[Array, " B"]:
-    """2 log p(story | title) - log p(story), for each token: likely, and owed to its title."""
-    bound = model.bind({"params": params})
-    titled, alone = (
-        bound.log_likelihood(stories._replace(title=title))
-        for title in (stories.title, untitled(stories.title))
-    )
-    return (2 * titled - alone) / jnp.maximum(lengths_of(stories.lines).sum(1), 1)
+def _force(
+    model: Network, params: Params, stories: StoryBatch
+) -> tuple[Float[Array, "B S W"], Float[Array, "B S"]]:
+    """The log-probability of each token, and each sentence's of its keyword, less its KL."""
+    targets, words, plan, latent = model.bind({"params": params}).text_output(stories)
+    precision, rest = model.execution.precision, 0.0 * stories.plan[..., 0]
+    if plan:
+        rest += plan.log_probabilities(targets.plan, precision).sum(-1)
+    return words.log_probabilities(targets.lines, precision), rest - (latent.kl if latent else 0)
 
 
-def best_drafts(
-    description: Description,
-    model: Network,
-    params: Params,
-    drafts: Sequence[EncodedStory],
-    each: int,
-) -> list[int]:
-    """The index of the best in every run of `each` drafts."""
-    count = max(len(draft.lines) for draft in drafts) + description.spec.open_ended
-    size, scores = min(_STORIES_AT_ONCE, len(drafts)), []
-    for first in range(0, len(drafts), size):
-        batch = forced_batch(description, drafts[first : first + size], size, count)
-        scores.append(_score(model, params, batch))
-    best = np.concatenate(scores)[: len(drafts)].reshape(-1, each).argmax(1)
-    return (best + np.arange(0, len(drafts), each)).tolist()
+class Reranker:
+    def __init__(self, description: Description, model: Network, params: Params) -> None:
+        self._description, self._force = description, functools.partial(_force, model, params)
+
+    def log_likelihoods(self, stories: Sequence[EncodedStory]) -> list[Float[np.ndarray, " S"]]:
+        """Of each sentence, and of the end of an open-ended story."""
+        ending, found = self._description.spec.open_ended, []
+        count = max(self._description.sentences, *(len(x.lines) for x in stories)) + ending
+        size = min(_STORIES_AT_ONCE, len(stories))
+        for first in range(0, len(stories), size):
+            batch = forced_batch(
+                self._description, some := stories[first : first + size], size, count
+            )
+            words, rest = jax.device_get(self._force(batch))
+            for i, story in enumerate(some):
+                tokens = np.array([*map(len, story.lines), *[1] * ending])
+                own = np.add.reduceat(words[i][batch.lines[i] > 0], np.cumsum(tokens) - tokens)
+                found.append(own.astype(float) + rest[i, : len(tokens)])
+        return found
+
+    def best(
+        self, given: Sequence[EncodedStory], drafts: Sequence[EncodedStory], each: int
+    ) -> list[int]:
+        """The index of the best in every run of `each` drafts, which were written from `given`."""
+        titled, merits = self.log_likelihoods(drafts), []
+        follows = [_after_a_gap(story) for story in given]
+        untitled = [x._replace(title=[UNK, EOS]) for x in drafts]
+        alone = titled if all(follows) else self.log_likelihoods(untitled)
+        for asked, draft, later, a, b in zip(given, drafts, follows, titled, alone, strict=True):
+            merit = a[later].sum() if later else (2 * a - b).sum() / sum(map(len, draft.lines))
+            merits.append((-self._missing_keywords(asked, draft), merit))
+        runs = (range(i, i + each) for i in range(0, len(drafts), each))
+        return [max(run, key=merits.__getitem__) for run in runs]
+
+    def _missing_keywords(self, given: EncodedStory, draft: EncodedStory) -> int:
+        tokenizer = self._description.tokenizer
+        return sum(
+            tokenizer.decode_keyword(keyword).lower() not in tokenizer.decode(line).lower()
+            for keyword, line in zip(given.plan, draft.lines, strict=False)
+        )
+
+
+def _after_a_gap(story: EncodedStory) -> list[int]:
+    """The given sentences that a draft must lead to."""
+    return [i for i, line in enumerate(story.lines) if line and not all(story.lines[:i])]

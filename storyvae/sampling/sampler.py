@@ -32,6 +32,7 @@ class Prompts(NamedTuple):
     lines: Int[Array, "B S T"]  # Sentences that are given. The padding is to be written.
     plan: Int[Array, "B S K"]  # Likewise for keywords.
     latents: Float[Array, "B S Z"] | None = None  # And for z, whose gaps are NaN.
+    shifts: Float[Array, "B S Z"] | None = None  # Added to each z that is drawn.
 
 
 class Samples(NamedTuple):
@@ -65,7 +66,8 @@ def latent_input(
     keys = sentence_keys(prompts.rng_indices, index)
     own = jax.vmap(jax.random.fold_in, (0, None))(keys, _LATENT)
     noise = temperature * jax.vmap(lambda key: jax.random.normal(key, (size,)))(own)
-    return LatentInput(noise, own, None if prompts.latents is None else prompts.latents[:, index])
+    given = jax.tree.map(lambda x: x[:, index], (prompts.latents, prompts.shifts))
+    return LatentInput(noise, own, *given)
 
 
 def _last_given(prompts: Prompts) -> Int[Array, " B"]:
@@ -105,8 +107,8 @@ def write_stories(
         return model.bind({"params": params})
 
     def decoder(step: Callable[..., tuple[PyTree, Array]]) -> Decoder:
-        reads_all = traits.one_pass or traits.has_kv_cache
-        return Decoder(lambda *x: step(bound(), *x), reads_all, not traits.has_kv_cache)
+        keeps_rows = traits.has_kv_cache or sampler.coupled
+        return Decoder(lambda *x: step(bound(), *x), traits.one_pass or keeps_rows, not keeps_rows)
 
     def write_keyword(story: _Carry, index: Array, sentence: SentenceConstraints) -> _Carry:
         """It is written as a short sentence is. An empty one ends an open-ended story."""

@@ -84,7 +84,11 @@ def _write_in_stages(
         state, logits = decoder.step(now.state, now.word, constraints.context)
         keys = jax.vmap(jax.random.fold_in, (0, None))(constraints.keys, t + 1)
         may_end = jnp.where(t == 0, constraints.may_be_empty, t >= sampler.min_tokens)
-        word, forced = sampler(logits, keys, now.story_words, may_end), _forced(constraints, now, t)
+        forced = _forced(constraints, now, t)
+        if sampler.coupled:
+            word = sampler.counterfactual(logits, keys, forced, may_end)
+        else:
+            word = sampler(logits, keys, now.story_words, may_end)
         word = jnp.where(forced < 0, word, forced)
         return t + 1, _extend(decoder, constraints, now._replace(state=state), t, word)
 

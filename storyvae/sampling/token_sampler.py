@@ -4,6 +4,7 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, Key
@@ -26,10 +27,12 @@ class TokenSampler:
     max_tokens: int
     ends_by_itself: bool
     bias: LogitBias | None
+    may_be_keyword: Bool[np.ndarray, " V"]
     top_k: int = struct.field(pytree_node=False)
     block_ngrams: int = struct.field(pytree_node=False)
     beam_size: int = struct.field(pytree_node=False)
     plan: bool = struct.field(pytree_node=False, default=True)
+    coupled: bool = struct.field(pytree_node=False, default=False)  # See `counterfactual`.
 
     @classmethod
     def of(cls, d: Decoding, tokenizer: Tokenizer, open_ended: bool = False) -> "TokenSampler":
@@ -42,6 +45,7 @@ class TokenSampler:
             max_tokens=d.max_tokens,
             ends_by_itself=open_ended and not d.sentences,
             bias=LogitBias.of(d, tokenizer),
+            may_be_keyword=np.array([any(map(str.isalpha, x)) for x in tokenizer.tokens]),
             top_k=d.top_k,
             block_ngrams=d.block_ngrams,
             beam_size=d.beam_size,
@@ -59,6 +63,27 @@ class TokenSampler:
         biased = self.bias.apply(logits, story) if self.bias else logits
         word = _pick(biased, keys, self.temperature, self.top_k, self.top_p)
         return self.bias.resample_names(word, logits, keys, story) if self.bias else word
+
+    def counterfactual(
+        self,
+        logits: Float[Array, "B V"],
+        keys: Key[Array, " B"],
+        forced: Int[Array, " B"],
+        may_end: Bool[Array, " B"],
+    ) -> Int[Array, " B"]:
+        """Each odd row samples with Gumbel noise under which the row before it writes its word.
+
+        The noise is drawn from its posterior, as in Oberst and Sontag (2019). So the closer the two
+        rows' logits are, the likelier they are to write the same word.
+        """
+        assert self.temperature is not None
+        logits = jax.nn.log_softmax(_words_only(logits, may_end) / self.temperature)
+        own, is_written = logits[::2], jnp.arange(logits.shape[1]) == forced[::2, None]
+        free = jax.vmap(lambda key: jax.random.gumbel(key, logits.shape[1:]))(keys[::2])
+        top = jnp.sum(free, 1, where=is_written, keepdims=True)
+        noise = jnp.where(is_written, top - own, -jnp.logaddexp(own - top, -free))
+        possible = (is_written & jnp.isfinite(own)).any(1, keepdims=True)
+        return _pick(logits[1::2] + jnp.where(possible, noise, free), keys, None).repeat(2)
 
     def for_keywords(self) -> "TokenSampler":
         """For keywords that are written token by token. None repeats an earlier one's token."""
@@ -79,7 +104,8 @@ class TokenSampler:
         plan: Int[Array, "B S"],
         may_end: Bool[Array, " B"],
     ) -> Int[Array, " B"]:
-        """A keyword that `plan` does not hold yet."""
+        """A keyword that `plan` does not hold yet, and that is not punctuation."""
+        logits = jnp.where(self.may_be_keyword, logits, -jnp.inf)
         logits = _block_repeats(_words_only(logits, may_end), plan, 1)
         if self.bias:
             logits += self.bias.keyword_bonus

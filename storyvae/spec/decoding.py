@@ -1,12 +1,32 @@
 """The settings of decoding."""
 
 import dataclasses
+import numbers
 from typing import Any
 
 from storyvae.errors import UserError
 from storyvae.spec.checks import MAX_LINE_TOKENS, MAX_SEED, MAX_SENTENCES, check_range
 
 _BIASES = ("rarity", "stop_penalty", "name_temperature")  # Away from the likeliest word.
+_COLDEST = 1e-30  # Dividing float32 logits by less overflows.
+MAX_STORIES_AT_ONCE = 65_536
+_KINDS: dict[Any, tuple[type, str]] = {
+    int: (numbers.Integral, "a whole number"),
+    float: (numbers.Real, "a number"),
+    str: (str, "text"),
+}
+
+
+def check_kind(name: str, value: Any, kind: Any) -> None:
+    accepted, wanted = _KINDS[kind]
+    if not isinstance(value, accepted):
+        raise UserError(f"{name} is {value!r:.40}; give {wanted}.")
+
+
+def _check_kinds(spec: Any) -> None:
+    for field in dataclasses.fields(spec):
+        if field.type in _KINDS:
+            check_kind(field.name, getattr(spec, field.name), field.type)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +50,10 @@ class Decoding:
     best_of: int = 1  # Drafts of each story, which are reranked.
 
     def __post_init__(self) -> None:
+        _check_kinds(self)
+        for name in ("temperature", "plan_temperature"):
+            if getattr(self, name):
+                check_range(self, "", name, _COLDEST, 100)
         check_range(self, "", "temperature latent_temperature plan_temperature", 0, 100)
         check_range(self, "", "rarity plan_rarity stop_penalty name_temperature", 0, 100)
         check_range(self, "", "beam_size best_of", 1, 100)
@@ -53,7 +77,10 @@ class Decoding:
 
         `decoding` names a setting to start from instead. It keeps this one's limits on length.
         """
+        for name in options.keys() & (kinds := type(self).__annotations__).keys():
+            check_kind(name, options[name], kinds[name])
         if decoding is not None:
+            check_kind("decoding", decoding, str)
             if not (named := DECODINGS.get(decoding.strip().lower())):
                 raise UserError(f"decoding is {decoding!r}; choose {' or '.join(DECODINGS)}.")
             limits = {"max_tokens": self.max_tokens, "sentences": self.sentences}
@@ -103,18 +130,23 @@ class Request:
     keywords: tuple[str, ...] = ()  # For the sentences after them.
     ending: str = ""  # Each story's last sentence.
     plan: bool = True  # False: a model that can write without keywords does.
+    fill: str = ""  # A whole story, with underscores for each sentence to write.
+    mood: tuple[float, ...] = ()  # A direction, along which the z of the last sentences moves.
 
     def __post_init__(self) -> None:
+        _check_kinds(self)
         check_range(self, "", "seed", 0, MAX_SEED)
-        check_range(
-            self, "", "samples" if self.batch_size is None else "samples batch_size", 1, 1_000_000
-        )
+        check_range(self, "", "samples", 1, 1_000_000)
+        if self.batch_size is not None:
+            check_kind("batch_size", self.batch_size, int)
+            check_range(self, "", "batch_size", 1, MAX_STORIES_AT_ONCE)
 
     def fingerprint(self) -> str:
         """Of what decides the stories. Later fields count only if set, so older jobs resume."""
         text = repr(dataclasses.replace(self, batch_size=1))
         return (
             text.replace(", best_of=1)", ")")
+            .replace(", fill='', mood=())", ")")
             .replace(", plan=True)", ")")
             .replace(", ending='')", ")")
         )

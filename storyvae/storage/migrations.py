@@ -18,6 +18,7 @@ MIGRATIONS: dict[str, list[Callable[[Record], Record]]] = {
     "corpus": [lambda record: record | {"has_text": False}],
     "model": [lambda record: record | {"model": with_family(record["model"])}],
     **{kind: [] for kind in ("vocabulary", "run", "checkpoint", "stories", "scores", "sheets")},
+    "direction": [],
 }
 VERSIONS = {kind: len(steps) + 1 for kind, steps in MIGRATIONS.items()}
 

@@ -78,11 +78,16 @@ class SavedModel(NamedTuple):
     training: dict[str, Any]  # Where the weights came from: step, stories seen, validation scores.
 
 
+def folder_of(path: epath.PathLike) -> epath.Path:
+    """A shipped model goes by its name, unless a folder of that name holds a model."""
+    if (epath.Path(path) / "model.json").exists():
+        return epath.Path(path)
+    return epath.Path(NAMED_MODELS.get(str(path).lower(), path))
+
+
 def read_model(path: epath.PathLike) -> SavedModel:
     """Opens an export, a workdir at its best checkpoint, or a shipped model by its name."""
-    folder = epath.Path(path)
-    if not (folder / "model.json").exists():
-        folder = epath.Path(NAMED_MODELS.get(str(path).lower(), folder))
+    folder = folder_of(path)
     description = Description.read(folder)
     if not (folder / "run.json").exists():
         training = read_record(folder / "model.json", "model")["training"]

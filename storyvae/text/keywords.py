@@ -32,8 +32,9 @@ class Rake:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._is_name = [word[0].isupper() for word in vocabulary.words]
+        self._has_letter = [any(map(str.isalpha, word)) for word in vocabulary.words]
         self._is_content = [
-            i == UNK or (i > EOS and word.lower() not in STOP_WORDS and any(map(str.isalpha, word)))
+            i == UNK or (i > EOS and word.lower() not in STOP_WORDS and self._has_letter[i])
             for i, word in enumerate(vocabulary.words)
         ]
 
@@ -42,7 +43,7 @@ class Rake:
         return list(dict.fromkeys(w for w in title if w != UNK and self._is_content[w]))
 
     def of_story(self, title: Sequence[int], sentences: Sequence[Sequence[int]]) -> list[int]:
-        """Each sentence's best unused word; failing that a used one, and then any token."""
+        """Each sentence's best unused word; failing that a used one, and then a stop word."""
         degree: collections.Counter[int] = collections.Counter()
         frequency: collections.Counter[int] = collections.Counter()
         for sentence in sentences:
@@ -56,7 +57,7 @@ class Rake:
 
         def merit(word: int) -> tuple[float, ...]:
             if word <= EOS or not self._is_content[word]:
-                return (0, word > EOS, word == UNK)
+                return (0, word > EOS and self._has_letter[word], word == UNK, word > EOS)
             score, mentions = degree[word] / frequency[word], frequency[word] + (word in title)
             return (1, word not in plan, score, not self._is_name[word], mentions)
 

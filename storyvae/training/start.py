@@ -13,33 +13,55 @@ from storyvae.models.registry import param_shapes
 from storyvae.spec.decoding import Decoding
 from storyvae.storage.model_folder import Description, SavedModel
 from storyvae.text.tokenizers.words import WordTokenizer
+from storyvae.text.vocabulary import SPECIALS, Vocabulary
 from storyvae.types import Params
 
 _LOG = logging.getLogger(__name__)
 
 
 def describe(
-    spec: NetworkSpec, decoding: Decoding, corpus: Corpus, source: SavedModel | None = None
+    spec: NetworkSpec,
+    decoding: Decoding,
+    corpus: Corpus,
+    source: SavedModel | None = None,
+    held: Description | None = None,
 ) -> Description:
-    """The corpus decides the words, unless a model does, and whether stories end by themselves."""
+    """The corpus decides the words, unless a base does, and whether stories end by themselves.
+
+    The corpus's words are added to a source's, unless the workdir holds a run that began without.
+    """
     spec = spec.for_run(source.description.spec if source else None)
-    tokenizer = spec.pretrained_tokenizer() or (
-        source.description.tokenizer
-        if source
-        else WordTokenizer(corpus.vocabulary.first(spec.vocab_size))
-    )
+    tokenizer = spec.pretrained_tokenizer()
+    if not tokenizer:
+        words = corpus.vocabulary.first(spec.vocab_size)
+        if source and (known := source.description.tokenizer.vocabulary):
+            new = [x for x in words.words[len(SPECIALS) :] if x not in known]
+            kept = held and held.tokenizer.tokens == known.words
+            words = known if kept else Vocabulary([*known.words, *new])
+        tokenizer = WordTokenizer(words)
     counts = np.diff(corpus.train.story_starts) - 1
     open_ended = bool(counts.min() < counts.max())
     spec = dataclasses.replace(spec, vocab_size=len(tokenizer.tokens), open_ended=open_ended)
     if source:
-        _check_fit(spec, source)
+        _check_fit(dataclasses.replace(spec, vocab_size=source.description.spec.vocab_size), source)
     return Description(spec, tokenizer, int(counts.max()), decoding)
 
 
 def with_weights_of(source: SavedModel, fresh: Params) -> Params:
-    """`fresh`, with each weight that the source also has taken from there."""
+    """`fresh`, with each weight that the source also has taken from there.
+
+    A new word keeps its fresh vectors, and starts as unlikely as the source's rarest.
+    """
+
+    def merged(old: np.ndarray, new: np.ndarray) -> np.ndarray:
+        new = np.full_like(new, old.min()) if old.ndim == 1 else np.array(new)
+        new[tuple(map(slice, old.shape))] = old
+        return new
+
     theirs, ours = map(traverse_util.flatten_dict, (source.params, fresh))
-    return traverse_util.unflatten_dict({name: theirs.get(name, w) for name, w in ours.items()})
+    return traverse_util.unflatten_dict(
+        {name: merged(theirs[name], w) if name in theirs else w for name, w in ours.items()}
+    )
 
 
 def _check_fit(spec: NetworkSpec, source: SavedModel) -> None:

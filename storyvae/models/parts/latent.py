@@ -19,6 +19,7 @@ class LatentInput(NamedTuple):
     noise: Float[Array, "B Z"]  # Normal, scaled by the latent temperature.
     keys: Key[Array, " B"]
     given: Float[Array, "B Z"] | None = None  # Where it is not NaN, z itself.
+    shift: Float[Array, "B Z"] | None = None  # Added to a z that is drawn.
 
 
 class LatentOutput(NamedTuple):
@@ -65,4 +66,5 @@ class Latent(nn.Module):
 
     def sample(self, c: Float[Array, "B C"], draw: LatentInput) -> Float[Array, "B Z"]:
         z = self.prior(c).sample(draw.noise, draw.keys) if self.size else draw.noise
+        z = z if draw.shift is None else z + draw.shift
         return z if draw.given is None else jnp.where(jnp.isnan(draw.given), z, draw.given)

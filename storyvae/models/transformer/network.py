@@ -2,7 +2,7 @@
 
 The posterior reads a sentence's pooled embeddings, so it means something from the first step. The
 prior reads the hidden state just before the sentence, so one causal pass gives every prior and
-every token's loss. z is added to the inputs and last hidden states of its keyword and sentence.
+every token's loss. z acts on its keyword and sentence, as `residual.py` describes.
 """
 
 from typing import NamedTuple
@@ -17,13 +17,14 @@ from storyvae.models.batch import StoryBatch, flatten_rows, lengths_of, with_eos
 from storyvae.models.interface import Logits, ModelOutput, Network
 from storyvae.models.parts.cache import Cache, push
 from storyvae.models.parts.latent import Latent, LatentInput
-from storyvae.models.transformer import llama
+from storyvae.models.transformer import llama, residual
 from storyvae.models.transformer.base import read_llama_config
 from storyvae.models.transformer.sequence import NO_MARKER, Fields, header, marker_of, whole_story
 from storyvae.models.transformer.spec import TransformerSpec
 from storyvae.nn.attention import Memory
 from storyvae.nn.convolution import scaled_init
 from storyvae.nn.dropout import Dropout, HashedDropout
+from storyvae.nn.gaussian import Gaussian
 from storyvae.nn.linear import Dense, look_up
 from storyvae.nn.pointer import OutputFeatures
 from storyvae.nn.softmax import FrozenOutputLayer
@@ -31,6 +32,7 @@ from storyvae.types import EOS, PAD, Params
 
 _FEATURE_NORM = 8.0  # Of what the parts read, whatever the base's own scale.
 _LORA_ALPHA = 8
+_GAIN_RATE = 20  # So that a short run at LoRA's learning rate can settle z's gain.
 
 
 class TransformerState(NamedTuple):
@@ -41,12 +43,12 @@ class TransformerState(NamedTuple):
     hidden: Float[Array, "B H"]  # At the last token read.
     counts: Int[Array, " B"]  # Of sentences in the story.
     cache: Int[Array, "B M"]  # The gated cache's queue.
+    remaining: Float[Array, "B Z"]  # Of a residual latent's offset.
 
 
 class TransformerContext(NamedTuple):
     marker: Int[Array, " B"]
-    z_in: Float[Array, "B H"]
-    z_out: Float[Array, "B H"]
+    z: Float[Array, "B Z"]  # Of a residual latent, the offset from its prior's mean.
     memory: Memory | None
 
 
@@ -78,6 +80,9 @@ class TransformerNetwork(Network):
         self.latent = Latent(
             spec.latent_size, spec.prior, spec.prior_size, spec.bag_size, precision
         )
+        self.is_residual = spec.traits.residual_latent
+        if self.is_residual:
+            self.z_gain = self.param("z_gain", nn.zeros, (spec.latent_size,))
         self.z_to_states = Dense(2 * config.size, precision, nn.zeros)
         self.bag_to_states = Dense(config.size, precision, nn.zeros)
         width = spec.cache_hidden_size
@@ -91,29 +96,25 @@ class TransformerNetwork(Network):
         self, stories: StoryBatch, noise: Float[Array, "B S Z"], dropout: Dropout | None = None
     ) -> ModelOutput:
         fields = Fields.of(stories)
-        return self._force(
-            fields.dropped(dropout, self.spec.open_ended) if dropout else fields, noise, dropout
-        )
+        if dropout:
+            fields = fields.dropped(dropout, self.spec.open_ended, self.is_residual)
+        return self._force(fields, noise, dropout)
 
-    def log_likelihood(self, stories: StoryBatch) -> Float[Array, " B"]:
+    def text_output(self, stories: StoryBatch) -> ModelOutput:
         """Of the text alone, with no keywords and no z."""
         fields = Fields.of(stories._replace(plan=jnp.zeros_like(stories.plan)))
         fields = fields._replace(has_latent=~fields.has_latent)
-        words = self._force(
-            fields, jnp.zeros((*stories.lines.shape[:2], self.spec.latent_size))
-        ).words
-        return words.log_probabilities(stories.lines, self.execution.precision).sum((1, 2))
+        noise = jnp.zeros((*stories.lines.shape[:2], self.spec.latent_size))
+        return self._force(fields, noise)._replace(plan=None, latent=None)
 
     def _force(
         self, fields: Fields, noise: Float[Array, "B S Z"], dropout: Dropout | None = None
     ) -> ModelOutput:
         stories, rows, base = fields.stories, jnp.arange(len(noise))[:, None], self._base
-        centred = self._embed(stories.lines) - base["mean_embedding"]
-        x = _normalized(jnp.sum(centred, 2, where=stories.lines[..., None] > EOS))
-        z, posterior = self.latent.infer(noise, x)
-        z_in, z_out = self._project(z * fields.has_latent[:, None, None])
+        (z, posterior), has_z = self._infer(stories.lines, noise), fields.has_latent[:, None, None]
+        z_in, z_out = self._project(z * has_z)
 
-        tokens, positions = whole_story(self._prefix, fields, self.spec.open_ended, dropout)
+        tokens, ids, positions = whole_story(self._prefix, fields, self.spec.open_ended, dropout)
         inputs = self._embed(tokens.ids, tokens.markers)
         inputs += jnp.pad(z_in, ((0, 0), (1, 0), (0, 0)))[rows, tokens.sentences]
         if dropout:
@@ -122,12 +123,6 @@ class TransformerNetwork(Network):
         hidden = inputs  # Making the first weights needs shapes alone, so it does without the base.
         if not self.is_initializing():
             hidden = llama.forward(self.config, self.execution.precision, base, lora, inputs)
-
-        states = hidden[rows[..., None], positions] + z_out[:, :, None]
-        if self.spec.cache_size:
-            memory = self._memory(flatten_rows(self._queues(stories)))
-            states = self._with_cache(flatten_rows(states), memory).reshape(states.shape)
-        keyword, words = jnp.split(states, [1 + stories.plan.shape[2]], 2)
 
         latent = None
         if posterior:
@@ -140,9 +135,30 @@ class TransformerNetwork(Network):
             latent = latent._replace(
                 bag=OutputFeatures(zipf, self.bag_to_states(latent.bag.states))
             )
+
+        states = hidden[rows[..., None], positions] + z_out[:, :, None]
+        if latent and self.is_residual:
+            offset = z - lax.stop_gradient(latent.prior.mean)
+            bias = self._bias(residual.remaining_at_each(offset, ids, self._token_vectors(ids)))
+            states = jnp.where(has_z[..., None], lax.stop_gradient(states) + bias, states)
+        if self.spec.cache_size:
+            memory = self._memory(flatten_rows(self._queues(stories)))
+            states = self._with_cache(flatten_rows(states), memory).reshape(states.shape)
+        keyword, words = jnp.split(states, [1 + stories.plan.shape[2]], 2)
         plan = OutputFeatures(self._output, keyword) if self.spec.plan else None
         targets = stories._replace(plan=with_eos(stories.plan))
         return ModelOutput(targets, OutputFeatures(self._output, words), plan, latent)
+
+    def _infer(
+        self, lines: Int[Array, "B S T"], noise: Float[Array, "B S Z"]
+    ) -> tuple[Float[Array, "B S Z"], Gaussian | None]:
+        if not self.is_residual:
+            centred = self._embed(lines) - self._base["mean_embedding"]
+            pooled = jnp.sum(centred, 2, where=lines[..., None] > EOS)
+            return self.latent.infer(noise, _normalized(pooled))
+        pooled = residual.token_scale(self.spec.latent_size) * self._token_vectors(lines).sum(2)
+        z, posterior = self.latent.infer(noise, _normalized(pooled) / _FEATURE_NORM)
+        return z + pooled, posterior and posterior._replace(mean=posterior.mean + pooled)
 
     def _queues(self, stories: StoryBatch) -> Int[Array, "B S M"]:
         """The cache as each sentence finds it."""
@@ -169,6 +185,7 @@ class TransformerNetwork(Network):
             jnp.zeros((rows, config.size)),
             counts,
             self._first_queue(given.title),
+            jnp.zeros((rows, self.spec.latent_size)),
         )
         inputs, lora = self._embed(tokens.ids, tokens.markers), self.lora()
 
@@ -180,10 +197,11 @@ class TransformerNetwork(Network):
     def begin_sentence(
         self, story: TransformerState, index: Int[Array, ""], latent: LatentInput
     ) -> tuple[TransformerState, TransformerContext]:
-        z = self.latent.sample(_normalized(story.hidden), latent)
+        z = self.latent.sample(c := _normalized(story.hidden), latent)
+        if self.is_residual:
+            z -= self.latent.prior(c).moments().mean
         marker = marker_of(index, story.counts, self.spec.open_ended)
-        z_in, z_out = self._project(z)
-        context = TransformerContext(marker, z_in, z_out, self._memory(story.cache))
+        context = TransformerContext(marker, z, self._memory(story.cache))
         if not self.spec.plan:  # Else the keyword's first step reads the EOS.
             story, _ = self.step(story, jnp.full_like(marker, EOS), context)
         return story, context
@@ -192,8 +210,13 @@ class TransformerNetwork(Network):
         self, state: TransformerState, token: Int[Array, " B"], context: TransformerContext
     ) -> tuple[TransformerState, Logits]:
         inputs = self._embed(token, jnp.where(token == EOS, context.marker, NO_MARKER))
-        state = self._read(state, inputs + context.z_in, token, self.lora())
-        states = self._with_cache((state.hidden + context.z_out)[:, None], context.memory)
+        z_in, z_out = self._project(context.z)
+        state = self._read(state, inputs + z_in, token, self.lora())
+        if self.is_residual:
+            vector = self._token_vectors(token)
+            remaining = residual.remaining_after(state.remaining, context.z, token, vector)
+            state, z_out = state._replace(remaining=remaining), self._bias(remaining)
+        states = self._with_cache((state.hidden + z_out)[:, None], context.memory)
         return state, OutputFeatures(self._output, states).logits(self.execution.precision)
 
     def keyword_step(
@@ -241,7 +264,9 @@ class TransformerNetwork(Network):
     def _base(self) -> Params:
         if self.is_initializing():
             table = jnp.zeros((self.spec.vocab_size, self.config.size))
-            return {"embedding": table, "bias": table[:, 0], "mean_embedding": table[0]}
+            rows = dict.fromkeys(["mean_embedding", "centre"], table[0])
+            components = jnp.zeros((self.config.size, self.spec.latent_size))
+            return rows | {"embedding": table, "bias": table[:, 0], "components": components}
         return self.get_variable("params", "base")
 
     @property
@@ -268,11 +293,19 @@ class TransformerNetwork(Network):
         return look_up(self._base["embedding"], jnp.array(EOS)).std()
 
     def _project(self, z: Float[Array, "... Z"]) -> list[Float[Array, "... H"]]:
-        """What z adds to the inputs, and to the last hidden states."""
-        if not self.spec.latent_size:
+        """What a z that is not residual adds to the inputs, and to the last hidden states."""
+        if self.is_residual or not self.spec.latent_size:
             return [jnp.zeros((*z.shape[:-1], self.config.size))] * 2
         z_in, z_out = jnp.split(self.z_to_states(z), 2, -1)
         return [self._scale * z_in, z_out]
+
+    def _token_vectors(self, ids: Int[Array, "..."]) -> Float[Array, "... Z"]:
+        return residual.token_vectors(self._base, self._output.table, ids)
+
+    def _bias(self, remaining: Float[Array, "... Z"]) -> Float[Array, "... H"]:
+        """What a residual latent adds to the last hidden states."""
+        gain = residual.token_scale(self.spec.latent_size) / 3 * jnp.exp(_GAIN_RATE * self.z_gain)
+        return (gain * remaining) @ self._base["components"].T
 
     def _first_queue(self, title: Int[Array, "B T"]) -> Int[Array, "B M"]:
         return push(jnp.zeros((len(title), self.spec.cache_size), jnp.int32), without_eos(title))

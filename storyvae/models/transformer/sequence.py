@@ -20,6 +20,7 @@ from storyvae.types import EOS, PAD
 FIRST, LAST, SECOND_LAST, THIRD_LAST, MIDDLE, ENDING, NO_MARKER = range(7)
 # The share of training stories that lose their title, keywords or z, or are given their ending.
 _NO_TITLE, _NO_PLAN, _NO_LATENT, _ENDING_GIVEN = 0.1, 0.25, 0.4, 0.15
+_NO_RESIDUAL_LATENT = 0.85  # The others train z's few weights, and not the adapter.
 
 
 class Fields(NamedTuple):
@@ -35,9 +36,10 @@ class Fields(NamedTuple):
             stories, jnp.zeros_like(stories.lines[:, 0]), counts, jnp.ones(len(counts), bool)
         )
 
-    def dropped(self, dropout: Dropout, open_ended: bool) -> "Fields":
+    def dropped(self, dropout: Dropout, open_ended: bool, residual_latent: bool) -> "Fields":
         """A given ending leaves the body, as the sampler never has to predict it."""
-        rates, stories = (_NO_TITLE, _NO_PLAN, _NO_LATENT, _ENDING_GIVEN), self.stories
+        no_z, stories = _NO_RESIDUAL_LATENT if residual_latent else _NO_LATENT, self.stories
+        rates = _NO_TITLE, _NO_PLAN, no_z, _ENDING_GIVEN
         no_title, no_plan, no_latent, given = (
             dropout.mask(stream, rate, self.counts.shape) for stream, rate in enumerate(rates, 2)
         )
@@ -81,8 +83,8 @@ def header(prefix: Sequence[int], title: Int[Array, "B T"], ending: Int[Array, "
 
 def whole_story(
     prefix: Sequence[int], fields: Fields, open_ended: bool, dropout: Dropout | None
-) -> tuple[Tokens, Int[Array, "B S _"]]:
-    """The sequence, and where in it each sentence's EOS, keyword, BOS and words are."""
+) -> tuple[Tokens, Int[Array, "B S _"], Int[Array, "B S _"]]:
+    """The sequence; and each sentence's EOS, keyword, BOS and words, with their places in it."""
     stories = fields.stories
     rows, count, _ = stories.lines.shape
     index, starts = jnp.arange(count), jnp.where(stories.lines[..., :1] == PAD, PAD, EOS)
@@ -99,4 +101,4 @@ def whole_story(
     )
     positions = jnp.cumsum(tokens.ids != PAD, 1)[:, head.ids.shape[1] :] - 1
     width = len(prefix) + stories.length.value if stories.length else tokens.ids.shape[1]
-    return tokens.compact(width), positions.reshape(ids.shape)
+    return tokens.compact(width), ids, positions.reshape(ids.shape)

@@ -16,6 +16,7 @@ from storyvae.models.transformer.base import (
     read_llama_weights,
     read_tokenizer,
 )
+from storyvae.models.transformer.residual import principal_components
 from storyvae.nn.softmax import NEVER
 from storyvae.spec.checks import check_choice, check_range
 from storyvae.text.tokenizers.subwords import RAKE_TOKENS, SubwordTokenizer
@@ -36,6 +37,7 @@ class TransformerSpec(NetworkSpec):
     cache_hidden_size: int
     prior: str = "gaussian"
     base_checksum: str = ""  # A run fills it in.
+    residual_latent: bool = False  # False: z is added to the decoder's inputs and last states.
 
     def __post_init__(self) -> None:
         check_range(self, "model.", "lora_rank prior_size bag_size cache_hidden_size", 1)
@@ -48,6 +50,8 @@ class TransformerSpec(NetworkSpec):
             self.latent_size,
             has_plan=self.plan,
             plan_inline=self.plan,
+            residual_latent=self.residual_latent and self.latent_size > 0,
+            title_in_seed=True,
             has_kv_cache=True,
             sentence_overhead=1 + RAKE_TOKENS * self.plan,
             max_length=read_llama_config(self.base).positions,
@@ -57,7 +61,9 @@ class TransformerSpec(NetworkSpec):
     def for_run(self, source: NetworkSpec | None) -> "TransformerSpec":
         folder = os.path.expanduser(self.base)
         base = os.path.abspath(folder) if os.path.isdir(folder) else self.base
-        read_llama_config(base)
+        size = read_llama_config(base).size
+        if self.residual_latent and self.latent_size > size:
+            raise UserError(f"model.latent_size is over the base's width; give at most {size}.")
         checksum = base_checksum(base)
         if isinstance(source, TransformerSpec) and source.base_checksum != checksum:
             raise UserError(f"--init_from was trained on {source.base}; set model.base to that.")
@@ -92,6 +98,9 @@ class TransformerSpec(NetworkSpec):
         base["bias"] = allowing(r"[^\x00-\x1f]+")  # The base's special tokens have no text.
         base["keyword_biases"] = np.stack([allowing(r" [^\W\d_]+"), allowing(r"[^\W\d_]+")])
         base["mean_embedding"] = base["embedding"].mean(0, dtype=np.float32)
+        if self.traits.residual_latent:
+            table = base["output" if "output" in base else "embedding"]
+            base |= principal_components(table, self.latent_size)
         return {"base": base}
 
     def for_inference(self, params: Params, precision: str) -> Params:
