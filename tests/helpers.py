@@ -54,7 +54,7 @@ WORDS = Vocabulary([*SPECIALS, "the", "a", *(f"w{i}" for i in range(6, 23))])
 TOKENIZER = WordTokenizer(WORDS)
 PLAIN = Execution()
 # Nothing divides evenly: groups, chunks and tiles all end ragged.
-FAST = Execution(block_rows=4, softmax_rows=16, softmax_words=7)
+FAST = Execution(block_rows=4, softmax_rows=16, softmax_words=7, kv_block=4)
 QUICK = "--config.execution.block_rows=0", "--config.execution.softmax_rows=0"  # To compile.
 
 

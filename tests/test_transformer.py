@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from scipy.special import log_softmax
+from scipy.special import log_softmax, softmax
 
 from storyvae import Story, StoryModel
 from storyvae.errors import UserError
@@ -19,6 +19,7 @@ from storyvae.models.parts.latent import LatentInput
 from storyvae.models.registry import build
 from storyvae.models.transformer import residual
 from storyvae.models.transformer.base import read_tokenizer
+from storyvae.models.transformer.kv_cache import KeysAndValues
 from storyvae.models.transformer.sequence import Fields
 from storyvae.models.transformer.spec import TransformerSpec
 from storyvae.nn.dropout import Dropout
@@ -26,6 +27,7 @@ from storyvae.sampling.encoding import EncodedStory, StoryEncoder
 from storyvae.sampling.generator import Generator
 from storyvae.sampling.prompts import forced_batch, pack
 from storyvae.spec.decoding import Decoding
+from storyvae.spec.execution import Execution
 from storyvae.storage.model_folder import Description
 from storyvae.types import BOS, EOS, PAD, UNK
 from tests import llama_base
@@ -73,7 +75,8 @@ def with_z_in_the_inputs(base):
 @pytest.mark.parametrize("generator_for", [generator_of, with_z_in_the_inputs, control_of])
 def test_cached_steps_equal_teacher_forcing_with_an_ending_given(base, generator_for):
     generator = generator_for(base)
-    model, params, encode = generator.model, generator.params, StoryEncoder(generator.description)
+    model = build(generator.model.spec, dataclasses.replace(PLAIN, kv_block=4))
+    params, encode = generator.params, StoryEncoder(generator.description)
     stories = [encode(STORY), encode(Story(title="A", sentences=STORY.sentences[::-1]))]
     batch = forced_batch(generator.description, stories, 2, 3)
     noise = np.random.default_rng(0).normal(size=(2, 3, model.spec.latent_size)).astype("f4")
@@ -141,6 +144,18 @@ def test_every_weight_learns_and_the_frozen_softmax_gives_the_plain_gradient(bas
     )
     for (path, a), b in zip(jax.tree.leaves_with_path(fast), jax.tree.leaves(plain), strict=True):
         assert 0 <= np.linalg.norm(a - b) < 1e-2 * np.linalg.norm(b), path
+
+
+def test_a_bfloat16_cache_attends_as_plain_attention_does_to_the_rounded_tokens():
+    rng, execution = np.random.default_rng(0), Execution("bfloat16", kv_block=4)
+    keys, values = rng.normal(size=(2, 7, 2, 3, 8)).astype(jnp.bfloat16).astype("f4")
+    queries, last = rng.normal(size=(2, 3, 5, 8)).astype("f4"), np.array([6, 2])
+    cache = KeysAndValues.empty((2, 3, 30, 8), execution)
+    for t in range(7):
+        cache = cache.with_token(np.full(2, t), (keys[t], values[t]), "bfloat16")
+    for row, found in enumerate(cache.attend(queries, last, execution)):
+        k, v = (x[: last[row] + 1, row].swapaxes(0, 1) for x in (keys, values))
+        np.testing.assert_allclose(found, softmax(queries[row] @ k.mT, -1) @ v, atol=1e-5)
 
 
 def test_training_drops_each_field_at_its_rate():

@@ -87,7 +87,7 @@ def main() -> NoReturn:
     startup.keep_freed_memory()
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("warning: %(message)s"))
-    logging.getLogger("storyvae").addHandler(handler)
+    logging.getLogger("storyvae").handlers = [handler]  # A notebook's `%run` comes here again.
     logging.getLogger("storyvae").propagate = False
     logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax and TFDS log what we report.
     sys.exit(run(sys.argv[1:]))

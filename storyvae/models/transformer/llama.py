@@ -6,7 +6,7 @@ faster, or one tree stacked along a first axis, which compiles faster for traini
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +14,10 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
+from storyvae.models.transformer.kv_cache import KeysAndValues
 from storyvae.nn.linear import contract, matmul
 from storyvae.nn.softmax import NEVER
+from storyvae.spec.execution import Execution
 from storyvae.types import Params, PyTree
 
 _LONG_SEQUENCE = 256
@@ -46,23 +48,20 @@ class LlamaConfig:
         }
 
 
-class KeysAndValues(NamedTuple):
-    keys: Float[Array, "B kv_heads M D"]
-    values: Float[Array, "B kv_heads M D"]
-
-
 def empty_kv_cache(
-    config: LlamaConfig, rows: int, length: int, precision: str
+    config: LlamaConfig, rows: int, length: int, execution: Execution
 ) -> list[KeysAndValues]:
-    zeros = jnp.zeros((rows, config.kv_heads, length, config.head_size), precision)
-    return [KeysAndValues(zeros, zeros)] * config.layers
+    shape = rows, config.kv_heads, length, config.head_size
+    return [KeysAndValues.empty(shape, execution)] * config.layers
 
 
 def forward(
     config: LlamaConfig, precision: str, base: Params, lora: Params, x: Float[Array, "B W H"]
 ) -> Float[Array, "B W H"]:
     """The last hidden states of whole sequences, from their embeddings."""
-    layer: Any = functools.partial(_layer, config, precision, jnp.arange(x.shape[1])[None])
+    layer: Any = functools.partial(
+        _layer, config, Execution(precision), jnp.arange(x.shape[1])[None]
+    )
     if isinstance(base["layers"], list):
         for i in range(config.layers):
             x, _ = layer(x, _weights_of(i, base, lora))
@@ -77,7 +76,7 @@ def forward(
 
 def forward_one(
     config: LlamaConfig,
-    precision: str,
+    execution: Execution,
     base: Params,
     lora: Params,
     x: Float[Array, "B H"],
@@ -87,7 +86,7 @@ def forward_one(
     """The same for one more token of each row, whose key and value go to `position`."""
     x, after = x[:, None], []
     for i, kv in enumerate(cache):
-        x, kv = _layer(config, precision, position[:, None], x, _weights_of(i, base, lora), kv)
+        x, kv = _layer(config, execution, position[:, None], x, _weights_of(i, base, lora), kv)
         after.append(kv)
     return _rms_norm(x[:, 0], base["norm"], config), after
 
@@ -101,13 +100,13 @@ def _weights_of(i: int, base: Params, lora: Params) -> tuple[Params, Params]:
 
 def _layer(
     config: LlamaConfig,
-    precision: str,
+    execution: Execution,
     positions: Int[Array, "#B W"],
     x: Float[Array, "B W H"],
     weights: tuple[Params, Params],
     cache: KeysAndValues | None = None,
 ) -> tuple[Float[Array, "B W H"], Any]:
-    (frozen, lora), (rows, width, _) = weights, x.shape
+    (frozen, lora), (rows, width, _), precision = weights, x.shape, execution.precision
 
     def project(name: str, x: Float[Array, "B W _"]) -> Float[Array, "B W _"]:
         x = x.reshape(rows * width, -1)
@@ -120,22 +119,19 @@ def _layer(
     qkv = qkv.reshape(rows, width, -1, config.head_size).swapaxes(1, 2)
     qk, values = jnp.split(qkv, [config.heads + config.kv_heads], 1)
     queries, keys = jnp.split(_rotate(qk, positions, config), [config.heads], 1)
-    if cache:
-        at = jnp.arange(rows), slice(None), positions[:, 0]
-        keys, values = (
-            old.at[at].set(new[:, :, 0].astype(old.dtype))
-            for old, new in zip(cache, (keys, values), strict=True)
-        )
-        cache = KeysAndValues(keys, values)
 
     # The query heads that share a key-value head are rows of one product.
-    queries = queries.reshape(rows, config.kv_heads, -1, config.head_size)
-    scores = contract("bhqd,bhmd->bhqm", queries * config.head_size**-0.5, keys, precision)
-    causal = (
-        jnp.arange(keys.shape[2]) <= jnp.tile(positions, config.heads // config.kv_heads)[..., None]
-    )
-    attention = jax.nn.softmax(jnp.where(causal[:, None], scores, NEVER))
-    read = contract("bhqm,bhmd->bhqd", attention, values, precision)
+    queries = queries.reshape(rows, config.kv_heads, -1, config.head_size) * config.head_size**-0.5
+    if cache:
+        cache = cache.with_token(positions[:, 0], (keys[:, :, 0], values[:, :, 0]), precision)
+        read = cache.attend(queries, positions[:, 0], execution)
+    else:
+        scores = contract("bhqd,bhmd->bhqm", queries, keys, precision)
+        causal = (
+            jnp.arange(width) <= jnp.tile(positions[0], config.heads // config.kv_heads)[:, None]
+        )
+        attention = jax.nn.softmax(jnp.where(causal, scores, NEVER))
+        read = contract("bhqm,bhmd->bhqd", attention, values, precision)
     read = read.reshape(rows, config.heads, width, -1).swapaxes(1, 2)
     x += project("out", read.reshape(rows, width, -1))
 

@@ -19,6 +19,7 @@ from storyvae.models.parts.cache import Cache, push
 from storyvae.models.parts.latent import Latent, LatentInput
 from storyvae.models.transformer import llama, residual
 from storyvae.models.transformer.base import read_llama_config
+from storyvae.models.transformer.kv_cache import KeysAndValues
 from storyvae.models.transformer.sequence import NO_MARKER, Fields, header, marker_of, whole_story
 from storyvae.models.transformer.spec import TransformerSpec
 from storyvae.nn.attention import Memory
@@ -38,7 +39,7 @@ _GAIN_RATE = 20  # So that a short run at LoRA's learning rate can settle z's ga
 class TransformerState(NamedTuple):
     """What the sampler carries from token to token, and from sentence to sentence."""
 
-    kv_cache: list[llama.KeysAndValues]
+    kv_cache: list[KeysAndValues]
     position: Int[Array, " B"]
     hidden: Float[Array, "B H"]  # At the last token read.
     counts: Int[Array, " B"]  # Of sentences in the story.
@@ -180,7 +181,7 @@ class TransformerNetwork(Network):
         tokens = tokens.compact(width := tokens.ids.shape[1])
         length = width + max_length + count * (1 + given.plan.shape[2] * self.spec.plan)
         state = TransformerState(
-            llama.empty_kv_cache(config, rows, length, self.execution.precision),
+            llama.empty_kv_cache(config, rows, length, self.execution),
             jnp.zeros(rows, jnp.int32),
             jnp.zeros((rows, config.size)),
             counts,
@@ -246,7 +247,7 @@ class TransformerNetwork(Network):
         """A row that is given PAD does not advance, so what it wrote is overwritten."""
         hidden, kv_cache = llama.forward_one(
             self.config,
-            self.execution.precision,
+            self.execution,
             self._base,
             lora,
             inputs,
