@@ -162,6 +162,7 @@ def test_unknown_title_words_are_named(cli, export, caplog):
         ([CONFIG, "--config.precision=float16"], "choose float32 or bfloat16"),
         ([CONFIG, "--config.train.accumulate=3"], "batch_size 8 does not divide"),
         ([CONFIG, "--config.train.batch_size=4"], "would repeat or skip stories"),
+        ([CONFIG, "--config.train.batch_size=1000000"], "from 1 to 65536"),
         ([CONFIG, "--data=nowhere"], "nowhere holds no prepared data"),
         ([CONFIG, "--coordinator=127.0.0.1:1"], "together"),
         (["--config=cvae_cache,tiny", "--init_from=shipped"], "use its preset and scale"),

@@ -1,5 +1,6 @@
 """`evaluate` and `compare` on text: matching, layouts, tables and the report."""
 
+import base64
 import csv
 import html.parser
 import io
@@ -8,7 +9,8 @@ import json
 import pytest
 
 from storyvae.data.readers import read_stories
-from storyvae.evaluation.baselines import LOOK_UP, UNRELATED, baselines
+from storyvae.evaluation.baselines import LOOK_UP, UNRELATED, baselines, comparable, paper_rows
+from storyvae.evaluation.results import Result
 from storyvae.evaluation.systems import References
 from storyvae.evaluation.text import score_text
 from storyvae.evaluation.training_set import TrainingSet
@@ -151,8 +153,8 @@ def test_the_look_up_finds_the_nearest_title(data):
     }
     trained = [row for row in ROWS if row.id not in held_out]
     titles = [row.title + " zzz" for row in trained] + ["zzz"]
-    *found, any_story = (tokenize(" ".join(s)) for s in TrainingSet(str(data)).look_up(titles))
-    assert found == [tokenize(" ".join(row.sentences)) for row in trained]
+    *found, any_story = TrainingSet(str(data)).look_up(titles)
+    assert found == [row.sentences for row in trained]
     assert any_story in found
 
 
@@ -180,6 +182,23 @@ def test_compare_has_the_baselines_the_papers_and_paired_tests(cli, systems):
         assert f"{float(rows['short']['bleu_1']):.2f}" in table
         assert f"{float(rows['short']['bleu_1_margin']):.2f}" in table
         assert "Li 2019" not in table
+
+
+def test_compare_needs_no_training_data_and_plots_the_papers_only_at_their_size(
+    cli, systems, tmp_path
+):
+    command = "compare", REFERENCES, systems[3], "--format=csv", f"--report={tmp_path / 'r.html'}"
+    rows = rows_of(cli(*command))
+    assert list(rows)[:5] == ["same", "near", "short", UNRELATED, "Li 2019: AS2S"]
+    assert (rows["same"]["bleu_4"], "copied" in rows["same"]) == ("100", False)
+    page = Page((tmp_path / "r.html").read_text())
+    _, plot = (base64.b64decode(a["src"].partition(",")[2]) for t, a in page.tags if t == "img")
+    assert b"BLEU-2" in plot
+    assert b"CVAE" not in plot
+    assert any("about 9,800 stories" in text for text in page.texts)
+    papers = paper_rows("rocstories")
+    for counts, drawn in (((9814, 9814), papers), ((9814, 200), []), ((4 * 9814,), [])):
+        assert comparable(papers, [Result("", {"stories": n}) for n in counts]) == drawn
 
 
 def test_kept_scores_compare_as_their_stories_do(cli, refused, systems, tmp_path):

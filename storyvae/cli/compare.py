@@ -1,8 +1,8 @@
-"""usage: storyvae compare --systems=[NAME=]FILE,... --references=FILE --data=DIR [--report=FILE]
+"""usage: storyvae compare --systems=[NAME=]FILE,... --references=FILE [--data=DIR] [--report=FILE]
 
 Prints one table of several systems, with 95% intervals and paired tests against the first. It
-always has two rows that need no model, an unrelated story and a looked-up one, and then the papers'
-figures. A system is a file of stories, or the scores that `evaluate --out` kept.
+adds a row of unrelated human stories, with --data one of looked-up training stories, and then the
+papers' figures. A system is a file of stories, or the scores that `evaluate --out` kept.
 """
 
 from absl import flags
@@ -18,7 +18,7 @@ _FORMATS = "terminal", "markdown", "csv", "latex"
 def define_flags(values: flags.FlagValues) -> None:
     scoring.define_systems(values)
     scoring.define_references(values)
-    common.define_path(values, "data", "Name the prepared data that the systems were trained on.")
+    common.define_path(values, "data", "The prepared data that the systems were trained on.")
     flags.DEFINE_enum(
         "format", _FORMATS[0], _FORMATS, "Of the printed table.", values, case_sensitive=False
     )
@@ -36,12 +36,16 @@ def define_flags(values: flags.FlagValues) -> None:
 
 
 def run(values: flags.FlagValues) -> None:
-    common.require(values, "systems", "references", "data")
-    if values.report:
-        files.check_new_file("--report", values.report, values.overwrite)
-    elif values.workdirs:
+    common.require(values, "systems", "references")
+    if values.workdirs and not values.report:
         raise UserError("--workdirs does nothing without --report; add that, or leave it out.")
+    with files.new_file("--report", values.report, values.overwrite) as draft:
+        table = _compare(values, draft)
+    print(table)
 
+
+def _compare(values: flags.FlagValues, page: epath.Path | None) -> str:
+    """Returns the table, and writes the report to `page`."""
     from storyvae.evaluation import report
     from storyvae.evaluation.baselines import baselines, paper_rows
     from storyvae.evaluation.results import Result, holds_scores
@@ -56,7 +60,8 @@ def run(values: flags.FlagValues) -> None:
         for name, path in scoring.named_paths(values, "workdirs").items()
     }
     references = References(values.references, **common.reading(values))
-    training, stand_ins = TrainingSet(values.data), scoring.stand_ins(values)
+    training = TrainingSet(values.data) if values.data else None
+    stand_ins = scoring.stand_ins(values)
     kept = {name: Result.read(path, name) for name, path in paths.items() if holds_scores(path)}
     systems = {n: read_system(n, path, references) for n, path in paths.items() if n not in kept}
     check_same_titles(list(systems.values()))
@@ -73,8 +78,6 @@ def run(values: flags.FlagValues) -> None:
         result.check_comparable(plain[0], paths[name])
     results = [*(kept.get(name) or score(systems[name]) for name in paths), *plain]
     papers = paper_rows(values.papers)
-    if values.report:
-        files.write_text(
-            epath.Path(values.report), report.page(results, papers, references.rows, logs)
-        )
-    print(getattr(Table([*results, *papers]), values.format)())
+    if page:
+        files.write_text(page, report.page(results, papers, references.rows, logs))
+    return getattr(Table([*results, *papers]), values.format)()

@@ -53,9 +53,16 @@ def run(values: flags.FlagValues) -> None:
         if values[flag].value and not values[needed].value:
             raise UserError(f"--{flag} does nothing without --{needed}; add that, or leave it out.")
     common.require(values, "references")
-    if values.out:
-        files.check_new_file("--out", values.out, values.overwrite)
+    with files.new_file("--out", values.out, values.overwrite) as draft:
+        result = _scored(values)
+        if draft:
+            result.write(str(draft))
+    print(
+        json.dumps(result.scores | {"signature": result.signed}) if values.json else _listed(result)
+    )
 
+
+def _scored(values: flags.FlagValues) -> "Result":
     from storyvae.evaluation.results import Result
     from storyvae.evaluation.systems import References, read_system
     from storyvae.evaluation.text import score_text
@@ -71,11 +78,7 @@ def run(values: flags.FlagValues) -> None:
             stand_ins.add_to(result, system, values.limit)
     if values.model:
         _add_model_scores(result, references, values)
-    if values.out:
-        result.write(values.out)
-    print(
-        json.dumps(result.scores | {"signature": result.signed}) if values.json else _listed(result)
-    )
+    return result
 
 
 def _add_model_scores(result: "Result", references: "References", values: flags.FlagValues) -> None:

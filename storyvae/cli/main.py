@@ -3,6 +3,8 @@
 import importlib
 import logging
 import os
+import re
+import signal
 import sys
 from typing import Any, NoReturn
 
@@ -23,6 +25,12 @@ COMMANDS = {
     "export": "Copy a workdir's best weights to a small folder of their own.",
 }
 _HELP = {"-h", "--help", "-help", "--helpfull", "--helpshort", "help"}
+_OUT_OF_MEMORY = re.compile("RESOURCE_EXHAUSTED|Out of memory|bad_alloc")
+_TO_SAVE_MEMORY = {
+    "train": "raise train.accumulate, or lower train.batch_size in a new run",
+    "generate": "lower --batch_size",
+    "evaluate": "lower --draws or --limit",
+}
 
 
 def run(argv: list[str]) -> int:
@@ -41,6 +49,10 @@ def run(argv: list[str]) -> int:
         message = (
             f"{where}{error.strerror or error}; check the path, its permissions and the free space."
         )
+    except (MemoryError, RuntimeError) as error:  # JAX reports a device's memory as the second.
+        if not isinstance(error, MemoryError) and not _OUT_OF_MEMORY.search(str(error)):
+            raise
+        message = f"out of memory; {_TO_SAVE_MEMORY.get(argv[0], 'free some, and run again')}."
     except KeyboardInterrupt:
         return 130
     print("error:", " ".join(message.split()), file=sys.stderr)
@@ -82,12 +94,22 @@ def _report_unraisable(report: Any) -> None:
         sys.__unraisablehook__(report)
 
 
+def _exit_on_signals() -> None:
+    """Unwinds as Ctrl-C does, so that drafts are removed."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, lambda number, _: sys.exit(128 + number))
+
+
 def main() -> NoReturn:
+    if sys.argv[1:2] not in (["train"], ["generate"]):  # These keep their work, and resume.
+        _exit_on_signals()
     sys.unraisablehook = _report_unraisable
     startup.keep_freed_memory()
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("warning: %(message)s"))
     logging.getLogger("storyvae").handlers = [handler]  # A notebook's `%run` comes here again.
     logging.getLogger("storyvae").propagate = False
-    logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax and TFDS log what we report.
+    for library in ("absl", "asyncio"):  # Orbax, its tasks and TFDS log what we report.
+        logging.getLogger(library).setLevel(logging.CRITICAL)
     sys.exit(run(sys.argv[1:]))

@@ -17,6 +17,7 @@ from absl import flags
 from storyvae.cli import common
 from storyvae.errors import UserError
 from storyvae.spec.checks import MAX_SEED
+from storyvae.storage import files
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -56,8 +57,7 @@ def run(values: flags.FlagValues) -> None:
             raise UserError(
                 "--writingprompts has its own splits; drop --train, --valid and --test."
             )
-        if os.path.isdir(values.out) and os.listdir(values.out):  # Known before a long download.
-            raise UserError(f"{values.out} already exists; name a new folder, or remove that one.")
+        files.check_new_folder(values.out)  # Before a long download.
         sources = writingprompts.release(values.writingprompts, values.download)
     elif values.download:
         raise UserError("--download fetches WritingPrompts; name a folder with --writingprompts.")

@@ -66,10 +66,9 @@ def run(values: flags.FlagValues, overrides: list[str]) -> int:
     from storyvae.training.loop import Trainer
     from storyvae.training.start import describe
 
-    corpus = Corpus.open(values.data)
     common.start_jax(values)
     model, train, execution, decoding = specs(config, jax.default_backend())
-    source, workdir = None, epath.Path(values.workdir)
+    corpus, source, workdir = Corpus.open(values.data), None, epath.Path(values.workdir)
     if values.init_from:
         source = read_model(SHIPPED_MODEL if values.init_from == "shipped" else values.init_from)
     held = Description.read(workdir) if source and (workdir / "model.json").exists() else None

@@ -28,11 +28,15 @@ class _Uncompressed(ExampleWriter):
     """TFDS would compress each record on its own, which a scratch dataset does not repay."""
 
     def write(self, path: os.PathLike[str], examples: Iterable[tuple[Any, bytes]]) -> None:
-        with contextlib.closing(
-            ArrayRecordWriter(os.fspath(path), "group_size:1,uncompressed")
-        ) as writer:
-            for _, example in examples:
-                writer.write(example)
+        records = [example for _, example in examples]  # So that a reader's errors stay its own.
+        try:
+            with contextlib.closing(
+                ArrayRecordWriter(os.fspath(path), "group_size:1,uncompressed")
+            ) as writer:
+                for record in records:
+                    writer.write(record)
+        except RuntimeError as error:  # ArrayRecord's word for a full disk.
+            raise OSError(str(error).partition(";")[0]) from None
 
 
 class Stories(tfds.core.ShardBasedBuilder):

@@ -10,13 +10,14 @@ import numpy as np
 from etils import epath
 from jaxtyping import Int
 
+from storyvae.data.checksums import checksums, fingerprint
 from storyvae.errors import UserError
 from storyvae.storage import files
-from storyvae.storage.records import read_record, read_vocabulary
+from storyvae.storage.records import check_unchanged, read_record, read_vocabulary
 from storyvae.text.display import readable
 from storyvae.text.tokenizers.interface import Tokenizer
 from storyvae.text.vocabulary import SPECIALS, Vocabulary
-from storyvae.types import PAD, UNK
+from storyvae.types import EOS, PAD, UNK
 
 
 class Split(NamedTuple):
@@ -59,7 +60,7 @@ class Split(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Corpus:
-    """A prepared folder. Arrays are memory-mapped, so a host reads only its own stories."""
+    """A prepared folder. Arrays are memory-mapped, so a host holds only its own stories."""
 
     vocabulary: Vocabulary
     train: Split
@@ -75,7 +76,10 @@ class Corpus:
             raise UserError(
                 f"{path} holds no prepared data; make it with `storyvae prepare --out={path}`."
             )
-        record = read_record(folder / "corpus.json", "corpus")
+        record, vocabulary = read_record(folder / "corpus.json", "corpus"), read_vocabulary(folder)
+        if "checksums" in record:
+            for name, checksum in checksums(folder, vocabulary).items():
+                check_unchanged(record, folder / name, checksum)
         try:
             train, valid = (
                 Split(
@@ -86,12 +90,19 @@ class Corpus:
                 )
                 for name in ("train", "valid")
             )
-        except (ValueError, EOFError):
-            raise UserError(
-                f"{path} holds a damaged array; run `storyvae prepare` again."
-            ) from None
+            # Early data has only its fingerprints, and only training has every word to match one.
+            is_whole = "checksums" in record or (
+                fingerprint(vocabulary, *map(np.asarray, train))
+                == record["splits"]["train"]["fingerprint"]
+                and valid.tokens.min() > PAD
+                and np.array_equal(np.flatnonzero(valid.tokens == EOS) + 1, valid.line_starts[1:])
+            )
+        except (ValueError, EOFError, IndexError):
+            is_whole = False
+        if not is_whole:
+            raise UserError(f"{path} holds a damaged array or vocabulary; prepare it again.")
         text_folder = folder if record["has_text"] else None
-        return cls(read_vocabulary(folder), train, valid, record["fingerprint"], text_folder)
+        return cls(vocabulary, train, valid, record["fingerprint"], text_folder)
 
     def text(self, name: str) -> Iterator[str]:
         """Each line of a split as it was typed, or else as its words spell it."""

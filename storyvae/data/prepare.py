@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 from etils import epath
 from tqdm import tqdm
 
+from storyvae.data.checksums import checksums
 from storyvae.data.chunks import Chunk, chunks_of, tokenize_chunk
 from storyvae.data.entries import Entry, Notes, ReadOptions, has_words
 from storyvae.data.holdout import hold_out, title_key
@@ -86,7 +87,8 @@ def prepare(
                 for what, (count, where) in reading.notes.items()
             ],
         }
-        write_record(folder / "corpus.json", "corpus", **record, has_text=True)
+        stored = {"has_text": True, "checksums": checksums(folder, vocabulary)}
+        write_record(folder / "corpus.json", "corpus", **record, **stored)
     return record
 
 

@@ -1,4 +1,4 @@
-"""The rows that every comparison carries: two that need no model, and the papers' own."""
+"""The rows that a comparison adds: two that need no model, and the papers' own."""
 
 from collections.abc import Sequence
 
@@ -39,6 +39,8 @@ PAPERS: dict[str, dict[str, tuple[float | None, ...]]] = {
 
 
 _TEST_SETS = {"rocstories": "about 9,800 ROCStories", "writingprompts": "15,138 WritingPrompts"}
+_TEST_STORIES = {"rocstories": 9800, "writingprompts": 15_138}
+_SIMILAR_COUNT = 0.1  # Distinct falls as stories are added, so it compares only within this share.
 
 
 def paper_rows(corpus: str) -> list[Result]:
@@ -50,20 +52,31 @@ def paper_rows(corpus: str) -> list[Result]:
         Result(
             name,
             {key: x for key, x in zip(_COLUMNS, row, strict=True) if x is not None},
-            signature={"paper": note},
+            signature={"paper": note, "stories": str(_TEST_STORIES[corpus])},
         )
         for name, row in PAPERS[corpus].items()
     ]
 
 
-def baselines(references: Sequence[Row], training: TrainingSet) -> list[System]:
+def comparable(papers: Sequence[Result], results: Sequence[Result]) -> list[Result]:
+    """The papers' rows that were scored on about as many stories as every one of `results`."""
+    return [
+        paper
+        for paper in papers
+        if all(
+            abs(result.scores["stories"] / int(paper.signature["stories"]) - 1) <= _SIMILAR_COUNT
+            for result in results
+        )
+    ]
+
+
+def baselines(references: Sequence[Row], training: TrainingSet | None) -> list[System]:
     """Each title gets the next title's human story; then the nearest training title's."""
     if len(references) < 2:
         raise UserError("one title has no unrelated story to compare with; give two or more.")
-    texts = {
-        UNRELATED: [row.sentences for row in (*references[1:], references[0])],
-        LOOK_UP: list(training.look_up([row.title for row in references])),
-    }
+    texts = {UNRELATED: [row.sentences for row in (*references[1:], references[0])]}
+    if training:
+        texts[LOOK_UP] = training.look_up([row.title for row in references])
     return [
         System.of(
             name,

@@ -23,7 +23,7 @@ def read_rated(path: str) -> list[tuple[str, float]]:
             for item in json.loads(pathlib.Path(path).read_bytes()).values()
             for story in item["gen"].values()
         ]
-    except (ValueError, KeyError, TypeError, AttributeError):
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise UserError(
             f"{path} is not laid out as OpenMEVA's mans_roc.json; name that file."
         ) from None

@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from storyvae.data.readers import Row
 from storyvae.errors import UserError
 from storyvae.evaluation import plots
+from storyvae.evaluation.baselines import comparable
 from storyvae.evaluation.results import Result
 from storyvae.evaluation.table import Table
 
@@ -46,7 +47,7 @@ def read_log(workdir: str) -> plots.Log:
     try:
         rows = [json.loads(line) for line in path.read_bytes().splitlines()]
         return sorted(rows, key=lambda row: row["epoch"])
-    except (ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError, RecursionError):
         raise UserError(f"{path} is damaged; restore it, or leave its workdir out.") from None
 
 
@@ -56,10 +57,17 @@ def page(
     references: Mapping[str, Row],
     logs: Mapping[str, plots.Log],
 ) -> str:
+    drawn = comparable(papers, results)
+    trade_off = _image(plots.trade_off(results, drawn), "BLEU against distinct")
+    if len(drawn) < len(papers):
+        trade_off += (
+            "<p>The papers' points are left out: distinct falls as stories are added, and theirs "
+            f"is of about {int(papers[0].signature['stories']):,} stories.</p>"
+        )
     sections = {
         "Scores": Table([*results, *papers]).html(),
         "Repetition": _image(plots.repetition(results), "Repeated trigrams by sentence"),
-        "BLEU against distinct": _image(plots.trade_off(results, papers), "BLEU against distinct"),
+        "BLEU against distinct": trade_off,
         "Training": _image(plots.training(logs), "Training curves") if logs else "",
         "Stories": _stories(results, references),
     }

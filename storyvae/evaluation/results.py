@@ -16,6 +16,7 @@ from storyvae.storage.records import read_record, write_record
 # For scores that start so, the parts of two signatures that must agree for them to compare.
 _DEPENDS_ON = {
     ("distinct_", "inter_repetition"): ("stories",),
+    ("copied",): ("data",),
     ("perplexity",): ("scored", "words", "z"),
     ("kl", "title_ranking"): ("scored",),
     ("cloze",): ("cloze",),
@@ -65,7 +66,7 @@ class Result:
             "data": "evaluate it again with the same --data",
         }
         for key, fix in fixes.items():
-            if self.signature.get(key) != other.signature[key]:
+            if key in other.signature and self.signature.get(key) != other.signature[key]:
                 raise UserError(f"{path} was not scored with these {key}; {fix}.")
 
     def write(self, path: str) -> None:

@@ -19,14 +19,15 @@ class ResumableOutput:
     _file: BinaryIO
 
     def __init__(self, out: str, overwrite: bool) -> None:
-        files.check_new_file("--out", out, overwrite)
         self._out, self._partial, self._job = (
             pathlib.Path(out + end) for end in ("", ".partial", ".job")
         )
         self._overwrite = overwrite
+        self._check_name()
 
     def open(self, job: str, stack: contextlib.ExitStack) -> int:
         """Starts or resumes the job with this fingerprint. Returns how many stories are written."""
+        self._check_name()  # Another job may have ended while the model was loading.
         files.hold_lock(
             self._partial,
             f"another job is writing {self._out}; wait, or name another --out.",
@@ -54,13 +55,17 @@ class ResumableOutput:
         self._file.flush()
 
     def finish(self) -> None:
+        self._check_name()  # If it is refused, the stories stay in the partial file.
         self._partial.replace(self._out)
-        self._job.unlink()
+        self._job.unlink(missing_ok=True)
+
+    def _check_name(self) -> None:
+        files.check_new_file("--out", str(self._out), self._overwrite)
 
 
 def _is_whole(line: bytes) -> bool:
     try:
         json.loads(line)
-    except ValueError:
+    except (ValueError, RecursionError):
         return False
     return line.endswith(b"\n")

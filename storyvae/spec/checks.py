@@ -8,6 +8,7 @@ from storyvae.errors import UserError
 MAX_LINE_TOKENS = 128
 MAX_SENTENCES = 1000
 MAX_DRAWS = 10_000  # Of z, for an importance-weighted likelihood.
+MAX_TRAIN_BATCH = 2**16  # Stories.
 MAX_SEED = 2**31 - 1
 
 

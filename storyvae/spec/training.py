@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from storyvae.spec.checks import MAX_SEED, check_choice, check_range
+from storyvae.spec.checks import MAX_SEED, MAX_TRAIN_BATCH, check_choice, check_range
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +33,8 @@ class TrainSpec:
     validation_stories: int = 0  # 0: all.
 
     def __post_init__(self) -> None:
-        check_range(self, "train.", "steps batch_size accumulate", 1)
+        check_range(self, "train.", "steps accumulate", 1)
+        check_range(self, "train.", "batch_size", 1, MAX_TRAIN_BATCH)
         check_choice(self, "train.", "optimizer", "adam", "nesterov")
         check_range(self, "train.", "kl_cycles", 1, 100)
         check_range(self, "train.", "free_bits validation_stories", 0)

@@ -90,7 +90,7 @@ class Checkpoints:
                 trees = ocp.load_checkpointables(self._folder / str(step), targets)
                 if any(checksum(trees[name]) != checksums[name] for name in shapes):
                     raise ValueError("wrong checksum")
-            except NewerFormatError:
+            except (NewerFormatError, MemoryError):
                 raise
             except Exception as error:  # Damage surfaces as nearly any type.
                 damaged.append(

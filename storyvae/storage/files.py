@@ -4,12 +4,15 @@ import contextlib
 import fcntl
 import os
 import pathlib
-import tempfile
-from collections.abc import Iterator
+import shutil
+import zlib
+from collections.abc import Callable, Iterator
 
 from etils import epath
 
 from storyvae.errors import UserError
+
+DRAFT = ".storyvae-draft"
 
 
 def write_text(path: epath.Path, text: str) -> None:
@@ -22,19 +25,59 @@ def write_text(path: epath.Path, text: str) -> None:
     draft.replace(path)
 
 
+def file_checksum(path: epath.Path) -> int:
+    crc = 0
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            crc = zlib.crc32(block, crc)
+    return crc
+
+
 @contextlib.contextmanager
 def new_folder(path: str) -> Iterator[epath.Path]:
     """Yields a draft folder that becomes `path` on success. `path` must be absent or empty."""
-    check_local(path)
-    target = pathlib.Path(path).resolve()
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise UserError(f"{path} already exists; name a new folder, or remove that one first.")
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
-        draft = pathlib.Path(scratch, "draft")
+    with _drafted(path, lambda: check_new_folder(path)) as draft:
         draft.mkdir()
-        yield epath.Path(draft)
-        draft.replace(target)
+        yield draft
+
+
+@contextlib.contextmanager
+def new_file(flag: str, path: str | None, overwrite: bool) -> Iterator[epath.Path | None]:
+    """Yields where to write the file that becomes `path` on success, if the flag was given."""
+    if not path:
+        yield None
+        return
+    with _drafted(path, lambda: check_new_file(flag, path, overwrite)) as draft:
+        yield draft
+
+
+@contextlib.contextmanager
+def _drafted(path: str, check: Callable[[], None]) -> Iterator[epath.Path]:
+    """One job at a time drafts beside `path`. It clears what a killed one left there."""
+    check()
+    target = pathlib.Path(path).resolve()
+    scratch = target.with_name(target.name + DRAFT)
+    lock, work = scratch / "lock", scratch / "work"
+    scratch.mkdir(parents=True, exist_ok=True)
+    with contextlib.ExitStack() as stack:
+        hold_lock(lock, f"another job is writing {path}; wait, or give another name.", stack)
+        try:
+            shutil.rmtree(work, ignore_errors=True)
+            work.mkdir()
+            yield epath.Path(work / "draft")
+            check()  # Something else may have taken the name meanwhile.
+            (work / "draft").replace(target)
+        finally:
+            shutil.rmtree(work, ignore_errors=True)
+            with contextlib.suppress(OSError):  # The next job may be in it already.
+                lock.unlink()
+                scratch.rmdir()
+
+
+def check_new_folder(path: str) -> None:
+    check_local(path)
+    if os.path.exists(path) and (not os.path.isdir(path) or os.listdir(path)):
+        raise UserError(f"{path} already exists; name a new folder, or remove that one first.")
 
 
 def check_new_file(flag: str, path: str, overwrite: bool) -> None:
@@ -65,5 +108,8 @@ def hold_lock(path: epath.PathLike, refusal: str, stack: contextlib.ExitStack) -
     stack.callback(os.close, descriptor)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise UserError(refusal) from None
+        is_current = os.path.samestat(os.fstat(descriptor), os.stat(path))
+    except (BlockingIOError, FileNotFoundError):
+        is_current = False
+    if not is_current:  # Its last holder may have renamed or removed it since it was opened.
+        raise UserError(refusal)

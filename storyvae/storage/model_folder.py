@@ -16,7 +16,14 @@ from storyvae.models.registry import model_spec, param_shapes
 from storyvae.spec.decoding import Decoding
 from storyvae.storage import files
 from storyvae.storage.checkpoints import Checkpoints
-from storyvae.storage.records import read_record, read_vocabulary, write_record, write_vocabulary
+from storyvae.storage.records import (
+    VOCABULARY,
+    check_unchanged,
+    read_record,
+    read_vocabulary,
+    write_record,
+    write_vocabulary,
+)
 from storyvae.text.tokenizers.interface import Tokenizer
 from storyvae.text.tokenizers.words import WordTokenizer
 from storyvae.types import Params
@@ -37,8 +44,13 @@ class Description(NamedTuple):
     decoding: Decoding = Decoding()  # Unless the user says otherwise.
 
     def write(self, folder: epath.Path, training: dict[str, Any] | None = None) -> None:
-        if self.tokenizer.vocabulary:
-            write_vocabulary(folder, self.tokenizer.vocabulary)
+        """Comes after the weights of an export, whose checksum it records."""
+        checksums = {}
+        if vocabulary := self.tokenizer.vocabulary:
+            write_vocabulary(folder, vocabulary)
+            checksums[VOCABULARY] = vocabulary.checksum
+        if (folder / _WEIGHTS).exists():
+            checksums[_WEIGHTS] = files.file_checksum(folder / _WEIGHTS)
         write_record(
             folder / "model.json",
             "model",
@@ -46,6 +58,7 @@ class Description(NamedTuple):
             sentences=self.sentences,
             decoding=dataclasses.asdict(self.decoding),
             training=training,
+            checksums=checksums,
         )
 
     @classmethod
@@ -69,6 +82,8 @@ class Description(NamedTuple):
             raise UserError(
                 f"the vocabulary of {folder} belongs to another model; restore the original."
             )
+        if tokenizer.vocabulary:
+            check_unchanged(record, folder / VOCABULARY, tokenizer.vocabulary.checksum)
         return cls(spec, tokenizer, sentences, decoding)
 
 
@@ -90,8 +105,10 @@ def read_model(path: epath.PathLike) -> SavedModel:
     folder = folder_of(path)
     description = Description.read(folder)
     if not (folder / "run.json").exists():
-        training = read_record(folder / "model.json", "model")["training"]
-        return SavedModel(description, _read_weights(folder / _WEIGHTS, description.spec), training)
+        record, path = read_record(folder / "model.json", "model"), folder / _WEIGHTS
+        params = _read_weights(path, description.spec)
+        check_unchanged(record, path, files.file_checksum(path))
+        return SavedModel(description, params, record["training"])
     checkpoints = Checkpoints(folder)
     found = checkpoints.restore_first(
         checkpoints.best_first(), {"params": param_shapes(description.spec)}

@@ -10,6 +10,8 @@ from storyvae.storage import files
 from storyvae.storage.migrations import VERSIONS, NewerFormatError, Record, migrate
 from storyvae.text.vocabulary import Vocabulary
 
+VOCABULARY = "vocabulary.json"
+
 
 def write_record(path: epath.Path, kind: str, **fields: Any) -> None:
     record = {"format": f"storyvae-{kind}", "version": VERSIONS[kind], **fields}
@@ -24,14 +26,27 @@ def read_record(path: epath.Path, kind: str) -> Record:
             return migrate(record, kind, int(record.pop("version")), str(path))
     except NewerFormatError:
         raise
-    except (ValueError, KeyError, TypeError, AttributeError):
+    except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError):
         pass
     raise UserError(f"{path} is damaged or is not a storyvae {kind} file; restore it from a copy.")
 
 
+def check_unchanged(record: Record, path: epath.Path, checksum: int) -> None:
+    """Refuses a file that differs from the record beside it. Early records have no checksums."""
+    if (stored := record.get("checksums")) and stored.get(path.name) != checksum:
+        raise UserError(
+            f"{path} is damaged or belongs elsewhere (its checksum is not the stored one); "
+            "restore the original, or make the folder again."
+        )
+
+
 def read_vocabulary(folder: epath.Path) -> Vocabulary:
-    return Vocabulary(read_record(folder / "vocabulary.json", "vocabulary")["words"])
+    path = folder / VOCABULARY
+    words = read_record(path, "vocabulary").get("words")
+    if not (isinstance(words, list) and all(isinstance(word, str) and word for word in words)):
+        raise UserError(f"{path} is damaged; restore it from a copy.")
+    return Vocabulary(words)
 
 
 def write_vocabulary(folder: epath.Path, vocabulary: Vocabulary) -> None:
-    write_record(folder / "vocabulary.json", "vocabulary", words=vocabulary.words)
+    write_record(folder / VOCABULARY, "vocabulary", words=vocabulary.words)

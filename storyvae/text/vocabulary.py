@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import zlib
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -71,6 +72,10 @@ class Vocabulary:
     @functools.cached_property
     def _ids(self) -> dict[str, int]:
         return {word.lower(): i for i, word in enumerate(self.words) if i >= len(SPECIALS)}
+
+    @property
+    def checksum(self) -> int:
+        return zlib.crc32("\n".join(self.words).encode(errors="replace"))
 
     def __len__(self) -> int:
         return len(self.words)

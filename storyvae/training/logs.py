@@ -16,7 +16,7 @@ from storyvae.storage import files
 def _step_of(line: str) -> float:
     try:
         return json.loads(line)["step"]
-    except (ValueError, KeyError, TypeError):  # A damaged line must not stop a run.
+    except (ValueError, KeyError, TypeError, RecursionError):  # Damage must not stop a run.
         return math.inf
 
 
