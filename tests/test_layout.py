@@ -27,7 +27,9 @@ LAYERS = [
 DOORS = {
     "absl": "cli/",
     "ml_collections": "cli/config.py",
-    "nltk": "text/tokens.py",
+    "nltk": (),
+    "pyarrow": "data/tables.py",
+    "python_calamine": "data/tables.py",
     "matplotlib": ("evaluation/plots.py", "evaluation/report.py"),
     "torch": "evaluation/stand_ins.py",
     "transformers": "evaluation/stand_ins.py",
@@ -79,9 +81,9 @@ def test_no_two_classes_share_a_name():
     assert [name for name in set(names) if names.count(name) > 1] == []
 
 
-def test_the_loop_and_the_sampler_need_neither_tfds_nor_nltk():
+def test_the_loop_and_the_sampler_do_not_need_tfds():
     program = (
         "import sys, storyvae.training.loop, storyvae.sampling.sampler;"
-        "print({'nltk', 'tensorflow', 'tensorflow_datasets'} & set(sys.modules))"
+        "print({'tensorflow', 'tensorflow_datasets'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"

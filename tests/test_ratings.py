@@ -73,6 +73,14 @@ def test_sheets_are_blind_shuffled_and_repeatable(sheets):
     } == {1, 2}
 
 
+def test_raters_see_a_story_as_it_was_typed(cli, tmp_path):
+    story = "The twins' rabbit bit Marcus' iPod (twice). We liked the '80s . . . It is 30\" long."
+    path = tmp_path / "a.jsonl"
+    path.write_text(json.dumps({"title": "Pets", "story": story}))
+    cli("sheets", f"--systems={path}", f"--references={path}", f"--out={tmp_path / 'out'}")
+    assert [row["story"] for row in read(tmp_path / "out" / "rater1.csv")] == [story]
+
+
 def test_scores_come_back_to_their_systems(cli, sheets):
     folder = sheets()
     fill(

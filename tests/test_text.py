@@ -1,5 +1,6 @@
 import csv
 import re
+import textwrap
 
 import pytest
 from hypothesis import given
@@ -24,6 +25,7 @@ HARD = [
     "The boys' dog waited... and waited.",
     "They're gonna visit the U.S. in May; I'd stay.",
 ]
+HALVES = "n't", "'s", "'m", "'d", "ca", "wo", "'re", "gon", "na"
 
 
 def test_tokens_are_nltks():
@@ -57,7 +59,10 @@ def test_display_restores_the_sentence():
 
 
 @given(
-    st.lists(st.sampled_from(sorted({w for s in HARD for w in tokenize(s)} - {"u.s"})), max_size=6)
+    st.lists(
+        st.sampled_from(sorted({w for s in HARD for w in tokenize(s)} - {"u.s", *HALVES})),
+        max_size=6,
+    )
 )
 def test_display_keeps_the_letters_of_any_tokens(words):
     assert "".join(readable(words).lower().split()) == "".join(words)
@@ -80,8 +85,42 @@ def test_blank_text_has_no_tokens(text):
     st.lists(st.sampled_from(["can", "not", "Gon", "na", "wanna", "a", "7", "-"]), max_size=4),
     st.sampled_from(["", *".,;:!?"]),
 )
-def test_the_shortcut_for_plain_words_agrees_with_nltk(parts, mark):
+def test_words_that_are_two_tokens_agree_with_nltk(parts, mark):
     assert split_words("".join(parts) + mark) == NLTKWordTokenizer().tokenize("".join(parts) + mark)
+
+
+@pytest.mark.parametrize(
+    ("text", "tokens"),
+    [
+        ("He said, 'Pay the toll.' 'Never.'", "he said , ' pay the toll . ' ' never . '"),
+        ("\u201cIt's fine.\u201d", '" it \'s fine . "'),
+        ("The <UNK>, or <unk>'s.", "the <unk> , or <unk> 's ."),
+        ("I'd've paid $1,200--or 5:30's...", "i'd 've paid $ 1,200 -- or 5:30 's ..."),
+    ],
+)
+def test_tokens_that_may_never_change(text, tokens):
+    assert tokenize(text) == tokens.split()
+
+
+def test_unk_in_a_corpus_is_the_unknown_word():
+    vocabulary = Vocabulary.build((), [split_words("A <unk> <UNK>")])
+    assert (vocabulary.words[4:], vocabulary.encode(["<unk>"])) == (("A",), [1, 3])
+
+
+@pytest.mark.parametrize(
+    ("tokens", "text"),
+    [
+        ("he needed n't go", "He needed not go"),
+        ("i 'd n't have", "I'd not have"),
+        ("she ca go , and wo n't", "She can go, and won't"),
+        ("they 'm gon home n't n't", "They am going home not not"),
+        ("the 's did n't 's Tom 's", "The is didn't is Tom's"),
+        ("the twins ' rabbit bit Marcus ' hat", "The twins' rabbit bit Marcus' hat"),
+        ("an ' 80s shelf is 30 \" long", "An '80s shelf is 30\" long"),
+    ],
+)
+def test_display_makes_no_word_up(tokens, text):
+    assert readable(tokens.split()) == text
 
 
 def test_a_speech_that_began_in_an_earlier_line_closes():
@@ -94,6 +133,8 @@ STORIES = [
     'She said, "Stop. Do not go."|He went.|"Help!" she cried.|"Why?" Tom asked.|"No."|The end.',
     '"Is it far?"|The driver said nothing.|(It was.)|So was I.|Bob waited... and waited...|Rain.',
     "1. Buy eggs, milk, etc. for the cake.|2. Bake it!!|It's the boys'.|Done. :)",
+    '"Hold it still!" Petra gasped.|It swayed.|"Is it safe?" Jun wondered.|"Run!"|Tom ran.',
+    "At 4 p.m. I made tea.|Nobody came by 5 p.m.|I left at 6 p.m.|Ann came at 7 p.m. Monday.",
 ]
 
 
@@ -103,6 +144,37 @@ def test_sentences_respect_abbreviations_and_quotes(story):
     tokenised = "|".join(" ".join(NLTKWordTokenizer().tokenize(s)) for s in story.split("|"))
     for text in (story, curly, tokenised):
         assert split_sentences(text.replace("|", " ")) == text.split("|")
+
+
+@pytest.mark.parametrize(
+    "story",
+    [
+        "'Wait. The latch is stuck,' said Fen.|We climbed over.|'It's Al's. Go!' he cried.",
+        "\u2018Wait. Don\u2019t go.\u2019|The boys\u2019 dog sat.|We fed 'em.|They ate.",
+        "The miller owed a sack of barley to old Brannock, who lived past the weir with Mr. Oak and "
+        'Ann.|One frosty day he said that I should carry it to Leeds, and Ann said, "It is too '
+        'far. Stay here."|So on Sunday I stayed, and Brannock came for it.|He was cross.',
+    ],
+)
+def test_sentences_survive_hard_wrapping_at_any_width(story):
+    for width in (*range(32, 100), 1000):
+        assert split_sentences(textwrap.fill(story.replace("|", " "), width)) == story.split("|")
+
+
+@pytest.mark.parametrize(
+    ("text", "sentences"),
+    [
+        ("It bent.Rain came!We hid.I slept.", ["It bent.", "Rain came!", "We hid.", "I slept."]),
+        ("Mrs.Lee saw www.foo.Bar and Shop.Com.", ["Mrs.Lee saw www.foo.Bar and Shop.Com."]),
+        ("a heron stood\nthe fish hid\nhe left", ["a heron stood", "the fish hid", "he left"]),
+        (
+            "The Heron Who Stood in the Reeds\nHerons wait all day in the reeds.",
+            ["The Heron Who Stood in the Reeds", "Herons wait all day in the reeds."],
+        ),
+    ],
+)
+def test_sentences_with_no_space_or_no_stop(text, sentences):
+    assert split_sentences(text) == sentences
 
 
 def test_lines_paragraphs_and_long_speeches_are_split():
@@ -120,4 +192,4 @@ def test_lines_paragraphs_and_long_speeches_are_split():
 def test_splitting_changes_only_white_space(text):
     sentences = split_sentences(text)
     assert all(sentences)
-    assert " ".join(sentences) == " ".join(text.split())
+    assert "".join(sentences).replace(" ", "") == "".join(text.split())

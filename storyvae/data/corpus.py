@@ -14,7 +14,7 @@ from storyvae.data.checksums import checksums, fingerprint
 from storyvae.errors import UserError
 from storyvae.storage import files
 from storyvae.storage.records import check_unchanged, read_record, read_vocabulary
-from storyvae.text.display import readable
+from storyvae.text.display import detokenize
 from storyvae.text.tokenizers.interface import Tokenizer
 from storyvae.text.vocabulary import SPECIALS, Vocabulary
 from storyvae.types import EOS, PAD, UNK
@@ -114,7 +114,7 @@ class Corpus:
         else:
             tokens, starts, _ = getattr(self, name)
             for start, end in itertools.pairwise(starts):
-                yield readable(self.vocabulary.decode(tokens[start:end].tolist()))
+                yield detokenize(self.vocabulary.decode(tokens[start:end].tolist()))
 
     def tokenized(self, name: str, tokenizer: Tokenizer) -> tuple[Split, Int[np.ndarray, " ids"]]:
         """A split, and the tokenizer's id for each of its own. Words are not tokenised again."""

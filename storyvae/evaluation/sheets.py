@@ -67,7 +67,7 @@ def write_sheets(
     rows = random.Random(study.seed).sample(references, min(study.titles, len(references)))
     if study.protocol == "sense":
         rows = list(references[: study.titles])
-    spell = Speller(references)
+    spell = Speller(references).as_prose
     stories = {system.name: system.first_samples() for system in systems}
     words = {
         (name, row.id): spell(own[row.id].sentences).split()

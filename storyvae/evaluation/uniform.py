@@ -1,11 +1,14 @@
-"""One spelling for every system's stories, so that case and spacing give no system away."""
+"""Spells tokenised or lower-cased stories as prose, so that this gives no system away."""
 
+import re
 from collections.abc import Iterable, Sequence
 
 from storyvae.data.readers import Row
-from storyvae.text.display import readable
+from storyvae.text.display import detokenize
 from storyvae.text.tokens import split_words, tokenize
 from storyvae.text.vocabulary import Vocabulary
+
+_TOKENISED = re.compile(r"\w (?:[,.!?](?: (?![.!?])|$)|n't\b|'s\b)|``")
 
 
 class Speller:
@@ -17,4 +20,9 @@ class Speller:
 
     def __call__(self, sentences: Sequence[str]) -> str:
         lines = ([self._cased.get(word, word) for word in tokenize(text)] for text in sentences)
-        return " ".join(map(readable, filter(None, lines)))
+        return " ".join(map(detokenize, filter(None, lines)))
+
+    def as_prose(self, sentences: Sequence[str]) -> str:
+        """A story as it was typed, unless it has no capital or was tokenised."""
+        text = " ".join(sentences)
+        return self(sentences) if text.islower() or _TOKENISED.search(text) else text

@@ -66,7 +66,7 @@ class Vocabulary:
             counts[word.lower()] += count
         ranked = sorted(seen.anywhere, key=lambda w: (seen.inside[w], seen.anywhere[w], w))
         cased = {word.lower(): word for word in ranked}
-        tokens = sorted(counts, key=lambda token: (-counts[token], token))
+        tokens = sorted(counts.keys() - SPECIALS, key=lambda token: (-counts[token], token))
         return cls([*SPECIALS, *(cased[token] for token in tokens)])
 
     @functools.cached_property
