@@ -60,10 +60,10 @@ def test_evaluate_says_when_references_are_left_out(cli, tmp_path, caplog):
         ([{"id": "other", "story": "Hi."}], "line 1: the id 'other' is not in"),
         ([{"id": "demo-01", "story": "Hi."}] * 2, "line 2 repeats the id"),
         ([{"id": "demo-01", "title": "Other", "story": "Hi."}], "the title of id 'demo-01' is"),
-        ([{"id": "demo-01", "story": "Hi.", "plan": "hi"}], "line 1 is not a story"),
-        ([{"id": "demo-01"}], "line 1 is not a story"),
-        ([{"id": "demo-01", "story": None}], "line 1 is not a story"),
-        (["text"], "line 1 is not a story"),
+        ([{"id": "demo-01", "story": "Hi."}, {"story": "Hi."}], "line 2 has no id"),
+        ([{"id": "demo-01"}], "line 1 has no story column"),
+        ([{"id": "demo-01", "story": {}}], "story is not text"),
+        ([5], "line 1 is not a story"),
         ([{"id": "demo-01", "story": "Hi.", "version": 2}], "upgrade storyvae"),
     ],
 )
@@ -109,11 +109,11 @@ def test_every_layout_of_the_same_stories_scores_the_same(cli, tmp_path):
 
 def test_plain_text_needs_a_line_for_each_reference(cli, refused, tmp_path, caplog):
     path = write_lines(tmp_path / "s.txt", TEXTS[1:])
-    assert "49 stories on 49 lines" in refused("evaluate", f"--stories={path}", REFERENCES)
+    assert "49 stories with no id" in refused("evaluate", f"--stories={path}", REFERENCES)
     write_lines(path, [*TEXTS[1:], ""])
-    assert "49 stories on 49 lines" in refused("evaluate", f"--stories={path}", REFERENCES)
+    assert "49 stories with no id" in refused("evaluate", f"--stories={path}", REFERENCES)
     table = write_lines(tmp_path / "s.csv", ["story", "Hi."])
-    assert "no id or title column" in refused("evaluate", f"--stories={table}", REFERENCES)
+    assert "1 stories with no id or title" in refused("evaluate", f"--stories={table}", REFERENCES)
     write_lines(path, ["", *TEXTS[1:], ""])
     scores = json.loads(cli("evaluate", f"--stories={path}", REFERENCES, "--json"))
     assert (scores["stories"], scores["empty_stories"]) == (50, 1)

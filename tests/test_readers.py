@@ -165,13 +165,13 @@ def test_a_built_tfds_dataset(tmp_path, file_format):
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
-        ("a.jsonl", '{"title": "A", "story": "B."}\n[1]', "line 2 is not a JSON object"),
+        ("a.jsonl", '{"title": "A", "story": "B."}\n[1]', "line 2 is not a story"),
         ("a.jsonl", '{"title": "A", "story": "B."}\n{"title": "A"}', "line 2 has no story column"),
         ("a.jsonl", '{"title": ["A"], "story": "B."}', "title is not text"),
         ("a.jsonl", '{"title": "A", "story": "\\ud83d"}', "broken character"),
         ("a.txt", "a <EOT> b <EOL> </s> c .\nd", "line 2 has no <EOT>"),
         ("a.txt", "a <EOT>\nb <EOT>", "has no story in its rows"),
-        ("a.xlsx", "PK", "save it as CSV"),
+        ("a.xls", "PK", "save it as CSV"),
         ("a.csv", f"title,story\n{'so ' * 129},B.", "--cut to keep its first 64"),
         ("a.csv", f"title,story\nA,B too. {'so ' * 129}", "line 2: sentence 2 is over the limit"),
         ("a.csv", f"title,story\nA,{'Go on. ' * 334}", "1,000 tokens; shorten it, or pass --cut"),

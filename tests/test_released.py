@@ -23,7 +23,8 @@ RUNS = "", "hierarchical", "plan_cvae", "plan_and_write"
 
 
 def written(path):
-    return [(story["story"], story.get("plan", [])) for story in read_jsonl(path)]
+    """One stored story has half a contraction, which is now spelled out."""
+    return [(x["story"].replace(" N't", " Not"), x.get("plan", [])) for x in read_jsonl(path)]
 
 
 @pytest.mark.parametrize("model", ["export", *(os.path.join(run, "workdir") for run in RUNS)])

@@ -151,7 +151,7 @@ def test_sentences_respect_abbreviations_and_quotes(story):
     [
         "'Wait. The latch is stuck,' said Fen.|We climbed over.|'It's Al's. Go!' he cried.",
         "\u2018Wait. Don\u2019t go.\u2019|The boys\u2019 dog sat.|We fed 'em.|They ate.",
-        "The miller owed a sack of barley to old Brannock, who lived past the weir with Mr. Oak and "
+        "The miller owed a sack of barley to old Brannock, who lived by the weir with Mr. Oak and "
         'Ann.|One frosty day he said that I should carry it to Leeds, and Ann said, "It is too '
         'far. Stay here."|So on Sunday I stayed, and Brannock came for it.|He was cross.',
     ],

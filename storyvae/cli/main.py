@@ -1,5 +1,6 @@
 """Finds the command, parses its flags, and turns bad input into one line."""
 
+import collections
 import importlib
 import logging
 import os
@@ -108,6 +109,13 @@ def main() -> NoReturn:
     startup.keep_freed_memory()
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("warning: %(message)s"))
+    said: collections.Counter[str] = collections.Counter()
+
+    def is_new(record: logging.LogRecord) -> bool:  # A file may be read several times.
+        said[record.getMessage()] += 1
+        return said[record.getMessage()] == 1
+
+    handler.addFilter(is_new)
     logging.getLogger("storyvae").handlers = [handler]  # A notebook's `%run` comes here again.
     logging.getLogger("storyvae").propagate = False
     for library in ("absl", "asyncio"):  # Orbax, its tasks and TFDS log what we report.

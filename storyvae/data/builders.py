@@ -71,7 +71,10 @@ class Stories(tfds.core.ShardBasedBuilder):
 
     def _shard_iterators_per_split(self, dl_manager: Any) -> dict[str, list[Shard]]:
         def next_shard(entries: Iterator[Entry]) -> Iterator[tuple[int, dict[str, Any]]]:
-            return enumerate(entry._asdict() for entry in itertools.islice(entries, _SHARD))
+            return enumerate(
+                {name: getattr(entry, name) for name in self.info.features}
+                for entry in itertools.islice(entries, _SHARD)
+            )
 
         return {
             split: [functools.partial(next_shard, entries) for _ in range(0, size, _SHARD)]

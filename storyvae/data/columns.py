@@ -1,12 +1,15 @@
 """Finds the id, title and story among named fields: those of a table, JSON or a TFDS dataset."""
 
+import ast
+import contextlib
 import dataclasses
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from storyvae.data.entries import FIRST_SENTENCE, Entry, ReadOptions, one_line
+from storyvae.data.entries import FIRST_SENTENCE, Entry, ReadOptions, one_line, untitled
 from storyvae.errors import UserError
+from storyvae.storage.migrations import migrate
 
 # Plain names, the best first.
 _IDS = ("storyid", "id", "inputstoryid", "rowid")
@@ -16,7 +19,9 @@ _SENTENCE = re.compile(r"(?:input)?sentence(\d{1,4})")
 # The Story Cloze Test offers two endings, and says which is right.
 _ENDINGS = {"1": "randomfifthsentencequiz1", "2": "randomfifthsentencequiz2"}
 _ANSWER = "answerrightending"
-_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+# A list in one cell, as Python, NumPy or JSON prints it.
+_STRING = r"""(?:"(?:[^"\\\n]|\\.)*+"|'(?:[^'\\\n]|\\.)*+')"""
+_LIST = re.compile(rf"\s*\[\s*+(?:{_STRING}[,\s]*+)*+\]\s*")
 
 
 def plain(name: str) -> str:
@@ -42,7 +47,7 @@ class Columns:
     sentences: Sequence[int]
     endings: Mapping[str, int]
     answer: int | None
-    unread: Sequence[int]
+    unread: Mapping[int, str]  # With their plain names.
 
     @classmethod
     def find(cls, names: Sequence[str], reading: ReadOptions, where: str) -> "Columns":
@@ -60,28 +65,27 @@ class Columns:
             return found
 
         listing = ", ".join(one_line(name)[:30] for name in names[:12] if name.strip())
-        untitled = reading.title_column == FIRST_SENTENCE
         title = story = answer = None
         sentences, endings = [], {}
-        if reading.title_column and not untitled:
+        if not reading.needs_title:  # The flags are the references', so the usual names go first.
+            title = place(*_TITLES, plain(reading.title_column or "title"))
+        elif reading.title_column == FIRST_SENTENCE:
+            pass
+        elif reading.title_column:
             title = needed(reading.title_column, f"give --title_column one of: {listing}")
-        elif not untitled and (title := place(*_TITLES)) is None and reading.needs_title:
+        elif (title := place(*_TITLES)) is None:
             raise UserError(
                 f"{where} has no title or prompt column (it has: {listing}), and a story is "
                 "written for a title; name the column with --title_column, or let each story's "
                 f"opening stand as its title with --title_column={FIRST_SENTENCE}."
             )
 
-        if not reading.needs_title and title is None and place(*_IDS) is None:
-            raise UserError(
-                f"{where} has no id or title column (it has: {listing}), so its rows cannot be "
-                "matched; add the references' ids."
-            )
-
         numbered = {int(match[1]): key for key in keys if (match := _SENTENCE.fullmatch(key))}
-        if reading.titles_only and not untitled:
+        if reading.titles_only and reading.title_column != FIRST_SENTENCE:
             pass
-        elif reading.story_column:
+        elif reading.story_column and (
+            reading.needs_title or not (numbered or {*keys} & {*_STORIES})
+        ):
             story = needed(reading.story_column, f"give --story_column one of: {listing}")
         elif numbered:
             sentences = [
@@ -101,16 +105,16 @@ class Columns:
             )
         id_ = place(*_IDS)
         read = {id_, title, story, answer, *sentences, *endings.values()}
-        unread = [i for i in range(len(names)) if i not in read]
+        unread = {i: key for i, key in enumerate(keys) if i not in read}
         return cls(names, id_, title, story, sentences, endings, answer, unread)
 
     def entry(self, cells: Sequence[Any], number: int, where: str, reading: ReadOptions) -> Entry:
         """The story in one row. Without an id, it takes the row's `number`."""
 
         def text(i: int, value: Any) -> str:
-            if isinstance(value, list | dict):
+            if isinstance(value, list | dict | bytes):
                 raise UserError(f"{where}: {self.names[i]} is not text; make it a string.")
-            return "" if value is None else str(value)
+            return "" if value is None or value != value else str(value)  # NaN is missing too.
 
         def cell(i: int | None) -> str:
             return "" if i is None else text(i, cells[i])
@@ -118,6 +122,7 @@ class Columns:
         id_ = str(number) if self.id is None else one_line(cell(self.id))
         if not id_:
             raise UserError(f"{where} has no storyid; give it one, or remove the row.")
+        unread = {key: cells[i] for i, key in self.unread.items() if cells[i] not in ("", None, [])}
         story: str | list[str] = [cell(i) for i in self.sentences]
         if self.answer is not None:
             if (ending := self.endings.get(cell(self.answer).strip())) is None:
@@ -126,29 +131,64 @@ class Columns:
                 (ending,) = set(self.endings.values()) - {ending}
             story = [*story, cell(ending)]
             reading.notes.add("wrong Story Cloze endings left out", where)
-        elif self.story is not None and isinstance(cells[self.story], list):
-            story = [text(self.story, sentence) for sentence in cells[self.story]]
         elif self.story is not None:
-            story = cell(self.story)
+            value = _listed(cells[self.story])
+            story = (
+                [text(self.story, x) for x in value]
+                if isinstance(value, list)
+                else cell(self.story)
+            )
+            # Beside its sentences, a story's text counts, as that is what people edit.
+            if not reading.story_column and isinstance(unread.get("story"), str):
+                whole = unread.pop("story")
+                story = (
+                    story if "".join(whole.split()) == "".join("".join(story).split()) else whole
+                )
         if isinstance(story, list):
             filled = [i for i, sentence in enumerate(story, 1) if sentence.strip()]
             if gaps := max(filled, default=0) - len(filled):  # Those at the end are only padding.
                 reading.notes.add("empty sentences skipped", where, gaps)
-        for i in self.unread:
-            if cells[i] not in ("", None):
+        entry = Entry.of(id_, cell(self.title), story, where)._replace(has_id=self.id is not None)
+        if reading.count:
+            entry = _as_written(entry, unread)
+        for i, key in self.unread.items():
+            if key in unread:
                 reading.notes.add(f"cells of the column {self.names[i]!r} not read", where)
-        return Entry.of(id_, cell(self.title), story, where)
+        return entry
 
 
-def entries_of(
-    records: Iterable[tuple[str, dict[str, Any]]], reading: ReadOptions
-) -> Iterator[Entry]:
-    """The stories in records that each name their own fields, and come with their place."""
+def _listed(cell: Any) -> Any:
+    if isinstance(cell, str) and _LIST.fullmatch(cell):
+        with contextlib.suppress(SyntaxError, ValueError):
+            return [ast.literal_eval(string) for string in re.findall(_STRING, cell)]
+    return cell
+
+
+def _as_written(entry: Entry, fields: dict[str, Any]) -> Entry:
+    """Takes out of `fields` those that `generate` writes beside a story."""
+    version, sample = (
+        int(fields.pop(name)) if re.fullmatch(r"\d{1,9}", str(fields.get(name))) else default
+        for name, default in (("version", 1), ("sample", 0))
+    )
+    migrate(fields, "stories", version, entry.where)
+    plan = _listed(fields.pop("plan")) if isinstance(_listed(fields.get("plan")), list) else ()
+    return entry._replace(sample=sample, plan=tuple(str(word).strip() for word in plan))
+
+
+def entries_of(records: Iterable[tuple[str, Any]], reading: ReadOptions) -> Iterator[Entry]:
+    """The stories in records that come with their place: named fields, a text, or its parts."""
     columns = None
     for number, (where, record) in enumerate(records, 1):
-        if columns is None or columns.names != list(record):
-            columns = Columns.find(list(record), reading, where)
-        entry = columns.entry(list(record.values()), number, where, reading)
-        if _NOT_TEXT.search(entry.id + entry.title + entry.story):
-            raise UserError(f"{where} holds a NUL or a broken character; remove it.")
-        yield entry
+        if isinstance(record, dict):
+            if columns is None or columns.names != list(record):
+                columns = Columns.find(list(record), reading, where)
+            yield columns.entry(list(record.values()), number, where, reading)
+        elif isinstance(record, str | list) and all(isinstance(part, str) for part in record):
+            is_text = isinstance(record, str)
+            yield untitled(
+                number, record if is_text else "\n\n".join(record), where, reading, is_text
+            )
+        else:
+            raise UserError(
+                f'{where} is not a story; write an object like {{"title": "...", "story": "..."}}.'
+            )

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from storyvae.errors import UserError
 from storyvae.text.sentences import split_sentences
 
 FIRST_SENTENCE = "first_sentence"  # As a title column: the story has no title but its opening.
@@ -37,6 +38,7 @@ class ReadOptions:
     story_column: str | None = None
     titles_only: bool = False
     needs_title: bool = True
+    count: int = 0  # For a system's stories: how many references there are.
     wrong_endings: bool = False  # Of the Story Cloze Test, in place of the right ones.
     notes: Notes = dataclasses.field(default_factory=Notes)
 
@@ -49,13 +51,16 @@ class Entry(NamedTuple):
     story: str
     is_split: bool  # Whether each line of `story` is a sentence.
     where: str  # For messages.
+    has_id: bool = False  # Otherwise `id` is its number in the file.
+    sample: int = 0
+    plan: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, id_: str, title: str, story: str | Iterable[str], where: str) -> "Entry":
         """`story` is a whole text, or its sentences."""
         if isinstance(story, str):
-            return cls(id_, one_line(title), story, False, where)
-        return cls(id_, one_line(title), "\n".join(map(one_line, story)), True, where)
+            return cls(id_, title, story, False, where)
+        return cls(id_, title, "\n".join(map(one_line, story)), True, where)
 
     def sentences(self) -> list[str]:
         if self.is_split:
@@ -67,17 +72,30 @@ class Entry(NamedTuple):
         return has_words(self.story if self.is_split else self.story.replace("<newline>", ""))
 
 
+def untitled(
+    number: int, story: str | list[str], where: str, reading: ReadOptions, may_be_title: bool = True
+) -> Entry:
+    """Text that stands alone: a story, or a title if only those are asked for."""
+    if reading.title_column == FIRST_SENTENCE or not reading.needs_title:
+        return Entry.of(str(number), "", story, where)
+    if may_be_title and reading.titles_only and not reading.title_column and isinstance(story, str):
+        return Entry.of(str(number), story, "", where)
+    raise UserError(
+        f"{where} is text with no title; write each line as title|||story, give a table its "
+        f"header, or let each story's opening be its title with --title_column={FIRST_SENTENCE}."
+    )
+
+
 def tidied(entry: Entry, reading: ReadOptions) -> Entry:
     """Settles the title: the opening sentence if that was asked for, and without Reddit's tags."""
     if reading.title_column == FIRST_SENTENCE:
         title, *rest = entry.sentences() or [""]
         reading.notes.add("first sentences taken as titles", entry.where)
-        entry = Entry.of(entry.id, title, rest, entry.where)
-    title, tags = _REDDIT_TAGS.subn(" ", entry.title)
+        entry = entry._replace(title=title, story="\n".join(rest), is_split=True)
+    title, tags = _REDDIT_TAGS.subn(" ", one_line(entry.title))
     if tags and has_words(title):
         reading.notes.add("titles had a tag such as [ WP ] removed", entry.where)
-        entry = entry._replace(title=one_line(title))
-    return entry._replace(title=_mended(entry.title))
+    return entry._replace(title=_mended(one_line(title if has_words(title) else entry.title)))
 
 
 def has_words(text: str) -> bool:

@@ -1,13 +1,22 @@
 """Reads stories and titles from whichever layout a file has."""
 
+import logging
 import os
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from storyvae.data import tables, textfiles
-from storyvae.data.entries import Entry, ReadOptions, tidied
+from storyvae.data.columns import entries_of
+from storyvae.data.entries import FIRST_SENTENCE, Entry, ReadOptions, tidied
+from storyvae.data.jsonfiles import read_json
+from storyvae.data.lines import MAX_CHARACTERS, head, too_long
 from storyvae.errors import UserError
+from storyvae.text.markup import MARKUP
+
+_LOG = logging.getLogger(__name__)
+MAX_SCORED_CHARACTERS = 1_000_000  # In a story that is never cut.
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 
 class Row(NamedTuple):
@@ -27,7 +36,8 @@ def read_stories(
     story_column: str | None = None,
 ) -> Iterator[Row]:
     """Each story, uncut, with one sentence or more."""
-    for entry in read_entries(path, ReadOptions(encoding, title_column, story_column)):
+    reading = ReadOptions(encoding, title_column, story_column)
+    for entry in read_entries(path, reading, MAX_SCORED_CHARACTERS):
         if not (sentences := entry.sentences()):
             raise UserError(f"{entry.where} has no story; fill it in, or remove the row.")
         yield Row(entry.id, entry.title, tuple(sentences), entry.where)
@@ -45,13 +55,37 @@ def read_titles(
     return (Row(entry.id, entry.title, (), entry.where) for entry in read_entries(path, reading))
 
 
-def read_entries(path: str, reading: ReadOptions) -> Iterator[Entry]:
-    entry = None
+def read_entries(path: str, reading: ReadOptions, limit: int = MAX_CHARACTERS) -> Iterator[Entry]:
+    """Warns once of each kind of markup, and of rows that look like parts of stories."""
+    unseen, count, title, repeats, first_repeat = dict(MARKUP), 0, None, 0, ""
     for entry in _read_layout(path, reading):
-        yield tidied(entry, reading)
-    if entry is None:
+        if len(entry.title) + len(entry.story) > limit:
+            raise too_long(f"{entry.where}: the story", limit)
+        if _NOT_TEXT.search(entry.id + entry.title + entry.story):
+            raise UserError(f"{entry.where} holds a NUL or a broken character; remove it.")
+        for kind, pattern in list(unseen.items()):
+            if found := pattern.search(entry.title) or pattern.search(entry.story):
+                del unseen[kind]
+                _LOG.warning(
+                    "%s is the first with %s (%r), which counts as part of the text; remove them "
+                    "unless they are meant.",
+                    *(entry.where, kind, found[0][:40]),
+                )
+        entry = tidied(entry, reading)
+        if entry.title == title:
+            repeats, first_repeat = repeats + 1, first_repeat or entry.where
+        count, title = count + 1, entry.title
+        yield entry
+    if not count:
         what = "titles" if reading.titles_only else "stories"
-        raise UserError(f"{path} holds no {what}; give a file with at least one.")
+        fix = "a folder of .txt files" if os.path.isdir(path) else "a file with at least one"
+        raise UserError(f"{path} holds no {what}; give {fix}.")
+    if 2 * repeats >= count and reading.needs_title and not reading.titles_only:
+        _LOG.warning(
+            "%s repeats the title above it, as most rows do, and each is read as a whole story; "
+            "if they are parts of one, join them in one row.",
+            first_repeat,
+        )
 
 
 def _read_layout(path: str, reading: ReadOptions) -> Iterator[Entry]:
@@ -61,20 +95,20 @@ def _read_layout(path: str, reading: ReadOptions) -> Iterator[Entry]:
 
         return read_dataset(folder, split, reading)
     if os.path.isdir(path):
-        raise UserError(
-            f"{path} is a folder with no dataset_info.json; name a file, or the version folder of "
-            "a TFDS dataset, such as my_stories/1.0.0."
-        )
-    if textfiles.FAIRSEQ_NAME.search(path):
-        return textfiles.read_fairseq(path, reading)
-    if re.search(r"(?i)\.(jsonl?|ndjson)(\.gz)?$", path):
-        return textfiles.read_json_lines(path, reading)
-    if re.search(r"(?i)\.[ct]sv(\.gz)?$", path):
+        return textfiles.read_folder(path, reading)
+    needs_source = reading.needs_title and reading.title_column != FIRST_SENTENCE
+    if (pair := textfiles.pair_of(path)) and (needs_source or os.path.exists(pair[0])):
+        return textfiles.read_pair(path, *pair, reading)
+    suffix = os.path.splitext(path.lower().removesuffix(".gz"))[1]
+    if suffix in (".xls", ".ods", ".doc", ".docx", ".pdf", ".zip", ".tgz", ".tar"):
+        raise UserError(f"{path} is not read; unpack it, or save it as CSV, .xlsx or text.")
+    if suffix == ".parquet":
+        return entries_of(tables.read_parquet(path), reading)
+    if suffix in (".csv", ".tsv", ".xlsx"):
         return tables.read_table(path, reading)
-    if re.search(r"(?i)\.(xlsx?|ods|docx?|pdf|parquet|zip|tgz|tar(\.gz)?)$", path):
-        raise UserError(f"{path} is not a text file; unpack it, or save it as CSV or JSON Lines.")
-    if textfiles.is_plan_and_write(path, reading):
-        return textfiles.read_plan_and_write(path, reading)
-    if reading.titles_only and not reading.title_column:
-        return textfiles.read_title_list(path, reading)
-    return tables.read_table(path, reading)
+    start = [] if suffix in (".json", ".jsonl", ".ndjson") else head(path, reading.encoding)
+    if not start or re.match(r'[\s\[]*[\[{]\s*"', "".join(start)):
+        return entries_of(read_json(path, reading), reading)
+    if tables.has_header(start, reading):
+        return tables.read_table(path, reading)
+    return textfiles.read_text(path, reading)

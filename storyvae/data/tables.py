@@ -1,23 +1,28 @@
-"""CSV and TSV: reads them as spreadsheets save them, and writes the held-out stories."""
+"""Reads CSV, TSV, Excel and Parquet as people save them, and writes the held-out stories."""
 
 import csv
 import itertools
+import logging
 import os
+import re
 import shutil
+import zipfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from storyvae.data.columns import Columns, known_columns, plain
 from storyvae.data.entries import Entry, Notes, ReadOptions
-from storyvae.data.lines import read_lines
+from storyvae.data.lines import MAX_CHARACTERS, head, read_lines
 from storyvae.errors import UserError
 
+_LOG = logging.getLogger(__name__)
 _HEADER_WITHIN = 20  # Lines.
-_LONGEST_HEADER = 20_000  # Characters.
-_LONGEST_CELL = 2**24
-
+_MAX_WORKBOOK = 500_000_000  # Bytes, unpacked.
+_QUOTED = re.compile(r'"(?:[^"]|"")*+"')
+_NAME = re.compile(r"\s*+(?:[\w:-]+ ?){0,2}\s*")
 
 Rows: TypeAlias = Iterator[tuple[str, list[str]]]  # Each row's place, and its cells.
+Known: TypeAlias = Callable[[list[str]], int]  # How many of a row's cells name a column.
 
 
 def read_table(path: str, reading: ReadOptions) -> Iterator[Entry]:
@@ -28,53 +33,129 @@ def read_table(path: str, reading: ReadOptions) -> Iterator[Entry]:
             yield columns.entry(cells, number, where, reading)
 
 
-def read_rows(
-    path: str, reading: ReadOptions, known: Callable[[list[str]], int]
-) -> tuple[list[str], Rows]:
+def has_header(start: Sequence[str], reading: ReadOptions) -> bool:
+    """For text under any name: a line has two known columns, or the first is only names."""
+    line, separator, names = _header(start, lambda names: known_columns(names, reading))
+    known = known_columns(names, reading)
+    only_names = all(len(name) < 30 and _NAME.fullmatch(name) for name in names)
+    is_first = not "".join(start[:line]).strip()
+    return known > 1 or (is_first and only_names and (known > 0 or separator == "\t"))
+
+
+def read_rows(path: str, reading: ReadOptions, known: Known) -> tuple[list[str], Rows]:
     """The header, which is the line with the most `known` names, and the rows below it."""
-    lines = read_lines(path, reading.encoding)
-    head = list(itertools.islice(lines, _HEADER_WITHIN))
-    candidates = [
-        (i, separator, next(csv.reader([line[:_LONGEST_HEADER]], delimiter=separator)))
-        for i, line in enumerate(head)
-        if line.strip()
-        for separator in ",;\t|"
-    ]
-    if not candidates:
-        return [], iter(())
-    header, separator, names = max(candidates, key=lambda c: (known(c[2]), -c[0], len(c[2])))
-    for number, text in enumerate(head[:header], 1):
-        if text.strip():
-            reading.notes.add("lines above the header skipped", f"{path}, line {number}")
-    body = itertools.chain(head[header + 1 :], lines)
-    return names, _rows(path, body, header + 2, separator, names, reading.notes)
+    read = _sheet_rows if path.lower().endswith(".xlsx") else _text_rows
+    above, rows = read(path, reading, known)
+    for where in above:
+        reading.notes.add("lines above the header skipped", where)
+    _, names = next(rows, ("", []))
+    return names, _below(names, rows, reading.notes)
 
 
-def _rows(
-    path: str, body: Iterable[str], first: int, separator: str, names: list[str], notes: Notes
-) -> Rows:
+def _below(names: list[str], rows: Rows, notes: Notes) -> Rows:
     keys = [plain(name) for name in names]
     unnamed = [i for i, key in enumerate(keys) if i and not key]  # The first may be an index.
-    csv.field_size_limit(_LONGEST_CELL)
-    reader, line = csv.reader(body, delimiter=separator, skipinitialspace=True, strict=True), first
-    try:
-        for cells in reader:
-            where, line = f"{path}, line {line}", first + reader.line_num
-            cells += [""] * (len(names) - len(cells))
-            if not any(map(str.strip, cells)):
-                notes.add("blank rows skipped", where)
-            elif len(keys) > 1 and all(plain(c) == k for c, k in zip(cells, keys, strict=False)):
-                notes.add("repeated headers skipped", where)
-            elif any(cells[i].strip() for i in (*unnamed, *range(len(names), len(cells)))):
-                raise UserError(
-                    f"{where} has more cells than the header; quote text that holds {separator!r}."
-                )
-            else:
+    for where, cells in rows:
+        cells += [""] * (len(names) - len(cells))
+        if not any(map(str.strip, cells)):
+            notes.add("blank rows skipped", where)
+        elif len(keys) > 1 and all(plain(c) == k for c, k in zip(cells, keys, strict=False)):
+            notes.add("repeated headers skipped", where)
+        elif any(cells[i].strip() for i in (*unnamed, *range(len(names), len(cells)))):
+            raise UserError(
+                f"{where} has more cells than the header; name every column, and quote text that "
+                "holds the separator."
+            )
+        else:
+            yield where, cells
+
+
+def _header(start: Sequence[str], known: Known) -> tuple[int, str, list[str]]:
+    """Its place, its separator and its names."""
+    candidates = (
+        (i, separator, next(csv.reader([line], delimiter=separator)))
+        for i, line in enumerate(start[:_HEADER_WITHIN])
+        if line.strip()
+        for separator in ",;\t|"
+    )
+    return max(candidates, key=lambda c: (known(c[2]), -c[0], len(c[2])), default=(0, ",", []))
+
+
+def _text_rows(path: str, reading: ReadOptions, known: Known) -> tuple[list[str], Rows]:
+    start = head(path, reading.encoding)
+    first, separator, names = _header(start, known)
+
+    def lines() -> Iterator[str]:
+        return itertools.islice(read_lines(path, reading.encoding), first, None)
+
+    def rows() -> Rows:
+        # Much TSV quotes nothing, and its dialogue would open a cell that runs on for rows.
+        if separator == "\t" and all(x.count("\t") == len(names) - 1 for x in lines() if x.strip()):
+            for number, line in enumerate(lines(), first + 1):
+                cells = line.removesuffix("\n").split("\t")
+                yield f"{path}, line {number}", [*map(_unquoted, cells)]
+            return
+        csv.field_size_limit(MAX_CHARACTERS)
+        reader = csv.reader(lines(), delimiter=separator, skipinitialspace=True, strict=True)
+        where = f"{path}, line {first + 1}"
+        try:
+            for cells in reader:
                 yield where, cells
-    except csv.Error as error:
+                where = f"{path}, line {first + 1 + reader.line_num}"
+        except csv.Error as error:
+            raise UserError(f"{where} is not valid CSV ({error}); check its quotes.") from None
+
+    return [f"{path}, line {i}" for i, x in enumerate(start[:first], 1) if x.strip()], rows()
+
+
+def _unquoted(cell: str) -> str:
+    return cell[1:-1].replace('""', '"') if _QUOTED.fullmatch(cell) else cell
+
+
+def _sheet_rows(path: str, reading: ReadOptions, known: Known) -> tuple[list[str], Rows]:
+    """Of the sheet with the best header."""
+    from python_calamine import CalamineError, CalamineWorkbook
+
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if sum(part.file_size for part in archive.infolist()) > _MAX_WORKBOOK:
+                raise UserError(f"{path} unpacks to over {_MAX_WORKBOOK:,} bytes; save it as CSV.")
+        book = CalamineWorkbook.from_path(path)
+        sheets = [
+            [
+                (f"{path}, sheet {name}, row {number}", [*map(_shown, row)])
+                for number, row in enumerate(book.get_sheet_by_name(name).to_python(False), 1)
+            ]
+            for name in book.sheet_names
+        ]
+    except (zipfile.BadZipFile, CalamineError):
         raise UserError(
-            f"{path}, line {line} is not valid CSV ({error}); check its quotes."
+            f"{path} is not a whole Excel workbook; save it again, or as CSV."
         ) from None
+    headers = (
+        (rows, i) for rows in sheets for i, row in enumerate(rows[:_HEADER_WITHIN]) if any(row[1])
+    )
+    rows, first = max(headers, key=lambda x: known(x[0][x[1]][1]), default=([], 0))
+    if rows and sum(map(bool, sheets)) > 1:
+        _LOG.warning("only one sheet of a workbook is read, from %s.", rows[first][0])
+    return [where for where, cells in rows[:first] if any(cells)], iter(rows[first:])
+
+
+def _shown(cell: Any) -> str:
+    """Excel keeps every number as a float."""
+    return str(cell).removesuffix(".0") if isinstance(cell, float) else str(cell)
+
+
+def read_parquet(path: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    import pyarrow.parquet
+
+    with open(path, "rb") as file:
+        try:
+            batches = pyarrow.parquet.ParquetFile(file).iter_batches(64)
+            rows = itertools.chain.from_iterable(batch.to_pylist() for batch in batches)
+            yield from ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
+        except (ValueError, OSError, NotImplementedError):
+            raise UserError(f"{path} is not a whole Parquet file; export it again.") from None
 
 
 class TableWriter:

@@ -1,86 +1,150 @@
-"""Layouts with one story a line: JSON Lines, Plan-and-Write, fairseq, and lists of titles."""
+"""Plain text: a story a line, between separators or in a file of its own, and pairs of files."""
 
+import collections
 import itertools
-import json
+import logging
+import os
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
 
-from storyvae.data.columns import entries_of
-from storyvae.data.entries import Entry, ReadOptions
-from storyvae.data.lines import read_lines
+from storyvae.data.entries import FIRST_SENTENCE, Entry, ReadOptions, untitled
+from storyvae.data.lines import head, joined, read_lines
 from storyvae.errors import UserError
 
+_LOG = logging.getLogger(__name__)
 FAIRSEQ_NAME = re.compile(r"\.wp_(?:source|target)(?=(?:\.gz)?$)")
+_PAIRS = (".wp_source", ".wp_target"), (".source", ".target"), (".src", ".tgt")
+_AFTER_TITLE = "<EOT>", "|||", "\t"
+# Lines that stand between stories. The first kind that a file has counts.
+_SEPARATORS = (
+    r"<\|\w+\|>|</?s>|[<\[](?i:[be]o[dst]|end\w*|sep)[>\]]",
+    *(rf"(?:{re.escape(mark)} ?){{3,}}" for mark in "=-_#~*"),
+)
+_SENTENCES = re.compile(r"[^.!?]*+[.!?]++\W++\w.*[.!?]\W{0,4}")  # Several, and the last is whole.
 
 
-def _filled_lines(path: str, reading: ReadOptions) -> Iterator[tuple[str, str]]:
-    for number, line in enumerate(read_lines(path, reading.encoding), 1):
+def read_text(path: str, reading: ReadOptions) -> Iterator[Entry]:
+    start = [line.strip() for line in head(path, reading.encoding)]
+    filled = list(filter(None, start))
+    marks = collections.Counter(_title_mark(line) for line in filled)
+    mark = next((x for x in _AFTER_TITLE if marks[x] and 2 * marks[x] >= len(filled)), "")
+    lines = enumerate(read_lines(path, reading.encoding), 1)
+    # A system's blank lines are empty stories, if that gives the count of references.
+    every = (n for n, line in enumerate(read_lines(path, reading.encoding), 1) if line.strip())
+    places = list(itertools.islice(every, reading.count + 1))
+    with_blanks = places[-1:] == [reading.count]
+    if not (mark or with_blanks or len(places) == reading.count):
+        separator = _separator(start, path, reading)
+        if separator is not None:
+            yield from _blocks(lines, separator, path, reading)
+            return
+    numbers = itertools.count(1)
+    for place, line in lines:
+        where = f"{path}, line {place}"
         if line.strip():
-            yield f"{path}, line {number}", line
+            yield _line_entry(next(numbers), line, mark, where, reading)
+        elif with_blanks and place < places[-1]:
+            yield Entry.of(str(next(numbers)), "", "", where)
         else:
-            reading.notes.add("blank rows skipped", f"{path}, line {number}")
+            reading.notes.add("blank rows skipped", where)
 
 
-def read_title_list(path: str, reading: ReadOptions) -> Iterator[Entry]:
-    for number, (where, line) in enumerate(_filled_lines(path, reading), 1):
-        yield Entry.of(str(number), line, "", where)
+def _title_mark(line: str) -> str:
+    """What divides the line in two, unless the first part is a number and no title."""
+    mark = next((mark for mark in _AFTER_TITLE if line.count(mark) == 1), "")
+    return "" if mark == "\t" and re.match(r"(?:\w-)?\d+\t", line) else mark
 
 
-def read_json_lines(path: str, reading: ReadOptions) -> Iterator[Entry]:
-    records = ((where, _json_object(line, where)) for where, line in _filled_lines(path, reading))
-    return entries_of(records, reading)
+def _line_entry(number: int, line: str, mark: str, where: str, reading: ReadOptions) -> Entry:
+    """The fullest form is Plan-and-Write's: title <EOT> keywords <EOL> </s> sentence </s> ..."""
+    if mark not in line:
+        name = "tab" if mark == "\t" else mark
+        raise UserError(f"{where} has no {name}, as other lines have; put one after the title.")
+    title, text = line.split(mark, 1) if mark else ("", line)
+    keywords, _, text = text.rpartition("<EOL>")
+    if keywords.strip():
+        reading.notes.add("lists of keywords not read", where)
+    text = text.strip().removesuffix("</s>")
+    story = text.split("</s>") if "</s>" in text else text
+    if mark:
+        return Entry.of(str(number), title, story, where)
+    return untitled(number, story, where, reading)
 
 
-def _json_object(line: str, where: str) -> dict[str, Any]:
-    try:
-        record = json.loads(line)
-    except (ValueError, RecursionError):
-        record = None
-    if not isinstance(record, dict):
-        raise UserError(
-            f'{where} is not a JSON object; write one a line, as in {{"title": "...", "story": '
-            '"..."}.'
+def _separator(start: Sequence[str], path: str, reading: ReadOptions) -> str | None:
+    """The pattern of the lines between stories, or None if each line is a story or a title."""
+    for pattern in _SEPARATORS:
+        if any(re.fullmatch(pattern, line) for line in start):
+            return pattern
+    runs = [len(list(run)) for is_filled, run in itertools.groupby(start, bool) if is_filled]
+    are_parts = 2 * sum(bool(_SENTENCES.fullmatch(line)) for line in start) < sum(runs)
+    are_grouped = 1 < len(runs) < 2 * sum(run > 1 for run in runs)
+    if reading.titles_only and not reading.title_column:
+        return None
+    if (are_parts or are_grouped) and reading.title_column == FIRST_SENTENCE:
+        unit = "run of lines between blank ones" if are_parts and are_grouped else "line"
+        _LOG.warning(
+            "%s: each %s is read as a story; if that is wrong, put a line of --- between stories.",
+            path,
+            unit,
         )
-    return record
+    return "" if are_parts and are_grouped else None
 
 
-def is_plan_and_write(path: str, reading: ReadOptions) -> bool:
-    return "<EOT>" in next(filter(str.strip, read_lines(path, reading.encoding)), "")
+def _blocks(
+    lines: Iterator[tuple[int, str]], separator: str, path: str, reading: ReadOptions
+) -> Iterator[Entry]:
+    numbers = itertools.count(1)
+    for between, run in itertools.groupby(
+        lines, lambda x: bool(re.fullmatch(separator, x[1].strip()))
+    ):
+        place, first = next((x for x in run if x[1].strip()), (0, ""))
+        if first and not between:
+            where = f"{path}, line {place}"
+            reading.notes.add("stories read between separators", where)
+            text = joined(itertools.chain([first], (line for _, line in run)), where)
+            yield untitled(next(numbers), text, where, reading, may_be_title=False)
 
 
-def read_plan_and_write(path: str, reading: ReadOptions) -> Iterator[Entry]:
-    """Lines of the form: title <EOT> keywords <EOL> </s> sentence </s> sentence."""
-    for number, (where, line) in enumerate(_filled_lines(path, reading), 1):
-        title, found, rest = line.partition("<EOT>")
-        if not found:
-            raise UserError(
-                f"{where} has no <EOT>, as the first line has; put one after the title."
-            )
-        keywords, _, story = rest.rpartition("<EOL>")
-        if keywords.strip():
-            reading.notes.add("lists of keywords not read", where)
-        yield Entry.of(str(number), title, story.split("</s>") if "</s>" in story else story, where)
+def read_folder(path: str, reading: ReadOptions) -> Iterator[Entry]:
+    """A story a file, titled by its name. Numbers in names sort by value."""
+    names = [name for name in os.listdir(path) if not name.startswith(".")]
+    names.sort(key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(20), name))
+    texts = [name for name in names if name.lower().endswith(".txt")]
+    if 0 < len(texts) < len(names):
+        other = min({*names} - {*texts})
+        _LOG.warning("%s: only .txt files are read, so not %s.", path, other)
+    for number, name in enumerate(texts, 1):
+        file, title = os.path.join(path, name), name[:-4].replace("_", " ")
+        text = joined(read_lines(file, reading.encoding), file)
+        yield Entry.of(str(number), title if " " in title else title.replace("-", " "), text, file)
+
+
+def pair_of(path: str) -> tuple[str, str] | None:
+    """Either file of a pair names both."""
+    stem, suffix = os.path.splitext(plain := path.removesuffix(".gz"))
+    sides = next((sides for sides in _PAIRS if suffix in sides), None)
+    return sides and (stem + sides[0] + path[len(plain) :], stem + sides[1] + path[len(plain) :])
 
 
 def without_partners(paths: Sequence[str]) -> list[str]:
-    """Drops a .wp_target whose .wp_source is listed too, as the pair would be read twice."""
-    sources = [FAIRSEQ_NAME.sub(".wp_source", path) for path in paths]
+    """Drops a target whose source is listed too, as the pair would be read twice."""
+    sources = [(pair_of(path) or [path])[0] for path in paths]
     return [
         p for p, source in zip(paths, sources, strict=True) if p == source or source not in paths
     ]
 
 
-def read_fairseq(path: str, reading: ReadOptions) -> Iterator[Entry]:
-    """Either file of a pair names both. Line n of the source is the prompt of line n's story."""
-    source, target = (FAIRSEQ_NAME.sub(f".wp_{side}", path) for side in ("source", "target"))
+def read_pair(path: str, source: str, target: str, reading: ReadOptions) -> Iterator[Entry]:
+    """Line n of the source is the prompt of line n's story."""
     prompts = read_lines(source, reading.encoding)
-    stories = () if reading.titles_only else read_lines(target, reading.encoding)
+    titles_only = reading.titles_only and reading.title_column != FIRST_SENTENCE
+    stories = () if titles_only else read_lines(target, reading.encoding)
     for number, (prompt, story) in enumerate(itertools.zip_longest(prompts, stories), 1):
         where = f"{path}, line {number}"
         if not (prompt or "").strip() and not (story or "").strip():
             reading.notes.add("blank rows skipped", where)
-        elif prompt is None or (story is None and not reading.titles_only):
+        elif prompt is None or (story is None and not titles_only):
             short, long = (source, target) if prompt is None else (target, source)
             raise UserError(
                 f"{short} ends at line {number - 1}, before {long} does; give each prompt one "

@@ -1,17 +1,18 @@
 """A system's stories, each matched to its reference. Whatever does not match is refused."""
 
+import collections
 import dataclasses
 import hashlib
 import itertools
 import logging
-import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from storyvae.data.entries import Entry, ReadOptions, tidied
-from storyvae.data.lines import read_lines
-from storyvae.data.readers import Row, read_entries, read_stories
-from storyvae.data.stories import Story, read_story_file
+from storyvae.data.entries import FIRST_SENTENCE, Entry, ReadOptions, tidied
+from storyvae.data.holdout import title_key
+from storyvae.data.limits import CUT_LINE_TOKENS
+from storyvae.data.readers import MAX_SCORED_CHARACTERS, Row, read_entries, read_stories
+from storyvae.data.stories import Story
 from storyvae.errors import UserError
 from storyvae.text.tokens import tokenize
 
@@ -22,7 +23,7 @@ class References:
     """The human stories of a test set, by id and in order."""
 
     def __init__(self, path: str, **reading: Any) -> None:
-        self.path, self.encoding = path, reading.get("encoding", "utf-8")
+        self.path, self.reading = path, ReadOptions(**reading)
         self.rows: dict[str, Row] = {}
         for row in read_stories(path, **reading):
             if self.rows.setdefault(row.id, row) is not row:
@@ -67,36 +68,40 @@ def check_same_titles(systems: Sequence[System]) -> None:
 
 
 def read_system(name: str, path: str, references: References) -> System:
-    """Reads JSON Lines or a table, matched by id, or plain text, matched by line."""
-    first_line = next(filter(str.strip, read_lines(path, references.encoding)), "").lstrip()
-    found: Iterable[tuple[str, Story]]
-    if not first_line:
-        raise UserError(f"{path} holds no stories; write some with `storyvae generate --out`.")
-    if re.search(r"(?i)\.[ct]sv(\.gz)?$", path):
-        reading = ReadOptions(references.encoding, needs_title=False)
-        found = [(entry.where, _story(entry)) for entry in read_entries(path, reading)]
-        for what in (what for what in reading.notes if what.endswith("not read")):
-            _LOG.warning("%s: %s.", path, what)
-    elif first_line.startswith("{") or re.search(r"(?i)\.(jsonl?|ndjson)(\.gz)?$", path):
-        found = read_story_file(path, references.encoding)
-    else:
-        found = ((entry.where, _story(entry)) for entry in _plain_text(path, references))
+    """Reads any layout. Stories are matched by id, or else by order or title."""
+    columns = references.reading.title_column, references.reading.story_column
+    reading = ReadOptions(
+        references.reading.encoding,
+        None if columns[0] == FIRST_SENTENCE else columns[0],
+        columns[1],
+        needs_title=False,
+        count=len(references.rows),
+    )
+    entries = list(read_entries(path, reading, MAX_SCORED_CHARACTERS))
+    for what, (_, where) in reading.notes.items():
+        if what.endswith("not read"):
+            _LOG.warning("%s (first: %s).", what, where)
+    if columns[0] == FIRST_SENTENCE:
+        entries = _without_openings(entries, references)
 
     stories: dict[tuple[str, int], Story] = {}
     fix = f"generate with --titles={references.path}"
-    for where, story in found:
-        if (row := references.rows.get(story.id)) is None:
-            raise UserError(f"{where}: the id {story.id!r} is not in {references.path}; {fix}.")
-        title = tidied(Entry.of("", story.title, "", where), ReadOptions()).title
-        if title not in ("", row.title) and tokenize(title) != tokenize(row.title):
+    for entry, id_ in zip(entries, _ids(entries, path, references), strict=True):
+        where, sentences = entry.where, tuple(entry.sentences())
+        if (row := references.rows.get(id_)) is None:
+            raise UserError(f"{where}: the id {id_!r} is not in {references.path}; {fix}.")
+        if not _fits(entry, row):
             raise UserError(
-                f"{where}: the title of id {story.id!r} is {story.title[:60]!r}, and "
+                f"{where}: the title of id {id_!r} is {entry.title[:60]!r}, and "
                 f"{row.where} has {row.title[:60]!r}; {fix}."
             )
+        story = Story(
+            id=id_, title=entry.title, sentences=sentences, sample=entry.sample, plan=entry.plan
+        )
         if stories.setdefault((story.id, story.sample), story) is not story:
             raise UserError(
-                f"{where} repeats the id {story.id!r}; remove it, or use JSON Lines and give it "
-                "its own `sample` number."
+                f"{where} repeats the id {story.id!r}; remove it, or give it its own "
+                "`sample` number."
             )
     system = System.of(name, references.rows.values(), stories.values())
     if unused := (total := len(references.rows)) - len(system.references):
@@ -113,26 +118,50 @@ def read_system(name: str, path: str, references: References) -> System:
     return system
 
 
-def _story(entry: Entry) -> Story:
-    return Story(id=entry.id, title=entry.title, sentences=tuple(entry.sentences()))
+def _without_openings(entries: Sequence[Entry], references: References) -> list[Entry]:
+    """Where an opening stands as the title, an untitled story that starts with it loses it too."""
+    titles = {title_key(row.title) for row in references.rows.values()}
+    opened = ((entry, tidied(entry, references.reading)) for entry in entries)
+    return [
+        new if title_key(old.title) not in titles and title_key(new.title) in titles else old
+        for old, new in opened
+    ]
 
 
-def _plain_text(path: str, references: References) -> list[Entry]:
-    """One story a line. Blank lines before the last story are empty ones, if the count needs it."""
-    lines, count = list(enumerate(read_lines(path, references.encoding), 1)), len(references.rows)
-    filled = [(number, line) for number, line in lines if line.strip()]
-    lines = lines[: filled[-1][0]]
-    if count not in (len(filled), len(lines)):
+def _fits(entry: Entry, row: Row) -> bool:
+    """Whether it has no title or the reference's, which `prepare` may have cut."""
+    own, theirs = title_key(entry.title), title_key(row.title)
+    return own in ("", theirs) or (
+        own.startswith(theirs) and len(tokenize(entry.title)) > CUT_LINE_TOKENS
+    )
+
+
+def _ids(entries: Sequence[Entry], path: str, references: References) -> list[str]:
+    """The reference of each story."""
+    if all(entry.has_id for entry in entries):
+        return [entry.id for entry in entries]
+    if any(entry.has_id for entry in entries):
+        where = next(entry.where for entry in entries if not entry.has_id)
+        raise UserError(f"{where} has no id, as other stories have; give it its reference's.")
+    rows = list(references.rows.values())
+    if len(entries) == len(rows) and all(map(_fits, entries, rows)):
+        return [row.id for row in rows]
+    if not any(entry.title for entry in entries):
         raise UserError(
-            f"{path} has {len(filled):,} stories on {len(lines):,} lines, and {references.path} "
-            f"has {count:,}; give one line for each reference, in order, or JSON Lines with ids."
+            f"{path} has {len(entries):,} stories with no id or title, and {references.path} has "
+            f"{len(rows):,}; give one for each reference, in order, or add the references' ids."
         )
-    entries = []
-    for id_, (number, line) in zip(
-        references.rows, lines if len(lines) == count else filled, strict=True
+    if len(entries) < len(rows) and all(
+        e.title and _fits(e, r) for e, r in zip(entries, rows, strict=False)
     ):
-        title, _, rest = line.rpartition("<EOT>")  # Plan-and-Write's marks, if it has them.
-        text = rest.rpartition("<EOL>")[2]
-        story = text.split("</s>") if "</s>" in text else text
-        entries.append(Entry.of(id_, title, story, f"{path}, line {number}"))
-    return entries
+        return [row.id for row in rows[: len(entries)]]
+    by_title = collections.defaultdict(list)
+    for row in rows:
+        by_title[title_key(row.title)].append(row.id)
+    for entry in entries:
+        if (count := len(by_title[title_key(entry.title)])) != 1:
+            raise UserError(
+                f"{entry.where}: {count} stories of {references.path} have the title "
+                f"{entry.title[:60]!r}; keep the references' titles and order, or add their ids."
+            )
+    return [by_title[title_key(entry.title)][0] for entry in entries]

@@ -37,7 +37,7 @@ def split_words(text: str) -> list[str]:
 @functools.lru_cache(maxsize=2**17)
 def _split_piece(piece: str) -> tuple[str, ...]:
     """The tokens between two spaces. They do not depend on their neighbours, so they are cached."""
-    tokens = []
+    tokens: list[str] = []
     for part in _MARK.split(_DOUBLE_QUOTE.sub('"', piece)):
         found = _CLITICS.fullmatch(part)
         for word in filter(None, found.groups() if found else [part]):
