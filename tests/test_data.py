@@ -52,7 +52,9 @@ def test_tables_as_people_save_them(tmp_path, text):
 def test_titles_from_a_list_or_a_table(tmp_path):
     (tmp_path / "t.txt").write_bytes("\ufeffOne, two\r\n\r\n  Three \r\n".encode())
     (tmp_path / "t.CSV").write_text('Title\n"One, two"\n\nThree\n')
-    for name in ("t.txt", "t.CSV"):
+    (tmp_path / "column.txt").write_text("Title\nOne, two\nThree\n")
+    (tmp_path / "t.json").write_text('["One, two", "Three"]')
+    for name in ("t.txt", "t.CSV", "column.txt", "t.json"):
         assert [row[:2] for row in read_titles(str(tmp_path / name))] == [
             ("1", "One, two"),
             ("2", "Three"),

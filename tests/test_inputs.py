@@ -151,6 +151,7 @@ def test_markup_is_named_once(cli, path, warning, caplog):
         ("It sna ##pped.", "subword"),
         ("\u2581It \u2581end ed.", "subword"),
         ("It didn\u00e2\u20ac\u2122t.", "wrong encoding"),
+        ("\x1b[32mIt ended.", "control character"),
         ("7\nIt ended.", "numbered field"),
         ("It ended.|||0.5", "separator"),
         ("1984 was < 1985, & Tom's #1 fan paid $5 @ 6:30 [sic].\n\tA new paragraph.", None),

@@ -2,6 +2,7 @@
 
 import collections
 import importlib
+import io
 import logging
 import os
 import re
@@ -106,6 +107,8 @@ def main() -> NoReturn:
     if sys.argv[1:2] not in (["train"], ["generate"]):  # These keep their work, and resume.
         _exit_on_signals()
     sys.unraisablehook = _report_unraisable
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # The locale may lack a story's letters.
     startup.keep_freed_memory()
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("warning: %(message)s"))

@@ -84,16 +84,20 @@ def _header(start: Sequence[str], known: Known) -> tuple[int, str, list[str]]:
 def _text_rows(path: str, reading: ReadOptions, known: Known) -> tuple[list[str], Rows]:
     start = head(path, reading.encoding)
     first, separator, names = _header(start, known)
+    if len(names) == 1 and ".csv" not in path.lower()[-7:]:
+        separator = "\t"
 
     def lines() -> Iterator[str]:
         return itertools.islice(read_lines(path, reading.encoding), first, None)
 
+    def is_row(line: str) -> bool:
+        return line.count("\t") == len(names) - 1 and (len(names) > 1 or line.count('"') % 2 == 0)
+
     def rows() -> Rows:
         # Much TSV quotes nothing, and its dialogue would open a cell that runs on for rows.
-        if separator == "\t" and all(x.count("\t") == len(names) - 1 for x in lines() if x.strip()):
+        if separator == "\t" and all(map(is_row, filter(str.strip, lines()))):
             for number, line in enumerate(lines(), first + 1):
-                cells = line.removesuffix("\n").split("\t")
-                yield f"{path}, line {number}", [*map(_unquoted, cells)]
+                yield f"{path}, line {number}", [_unquoted(x.strip()) for x in line.split("\t")]
             return
         csv.field_size_limit(MAX_CHARACTERS)
         reader = csv.reader(lines(), delimiter=separator, skipinitialspace=True, strict=True)
