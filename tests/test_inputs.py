@@ -183,11 +183,12 @@ def test_stories_without_ids_are_matched_by_title_unless_that_is_ambiguous(cli, 
     assert "line 1: 2 stories of" in line
 
 
-def test_an_edited_story_counts_for_every_command(cli, tmp_path):
+def test_an_edited_story_counts_for_every_command(cli, tmp_path, caplog):
     path = tmp_path / "s.jsonl"
-    path.write_text(json_lines(record | {"sentences": ["Before."]} for record in RECORDS))
+    own = {"sentences": ["Before."], "version": 1, "written_by": {"seed": 0}}
+    path.write_text(json_lines(record | own for record in RECORDS))
     assert [list(row.sentences) for row in read_stories(str(path))] == SENTENCES
-    assert scores(cli, path)["bleu_4"] == 100
+    assert (scores(cli, path)["bleu_4"], caplog.text) == (100, "")
 
 
 @pytest.mark.parametrize(

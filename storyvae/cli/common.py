@@ -1,11 +1,14 @@
 """Flags that several commands share."""
 
+import contextlib
 import os
+from typing import Any
 
 from absl import flags
 
 from storyvae.errors import UserError
 from storyvae.runtime import startup
+from storyvae.storage import files
 
 
 class _PathParser(flags.ArgumentParser):
@@ -21,6 +24,13 @@ def require(values: flags.FlagValues, *names: str) -> None:
     for name in names:
         if not values[name].value:
             raise UserError(f"--{name} is missing. {values[name].help}")
+
+
+def draft_of(values: flags.FlagValues, name: str) -> contextlib.AbstractContextManager[Any]:
+    """Gives where to write the file that an optional flag names, or None."""
+    if not (path := values[name].value):
+        return contextlib.nullcontext()
+    return files.new_file(f"--{name}", path, values.overwrite)
 
 
 def define_reading(values: flags.FlagValues) -> None:

@@ -39,7 +39,7 @@ def run(values: flags.FlagValues) -> None:
     common.require(values, "systems", "references")
     if values.workdirs and not values.report:
         raise UserError("--workdirs does nothing without --report; add that, or leave it out.")
-    with files.new_file("--report", values.report, values.overwrite) as draft:
+    with common.draft_of(values, "report") as draft:
         table = _compare(values, draft)
     print(table)
 

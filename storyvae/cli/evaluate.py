@@ -16,7 +16,6 @@ from storyvae.cli import common, scoring
 from storyvae.errors import UserError
 from storyvae.spec.checks import MAX_DRAWS, MAX_SEED
 from storyvae.spec.execution import Execution
-from storyvae.storage import files
 
 if TYPE_CHECKING:
     from storyvae.evaluation.results import Result
@@ -27,7 +26,7 @@ def define_flags(values: flags.FlagValues) -> None:
     common.define_path(
         values,
         "stories",
-        "JSON Lines or a table with `id` and `story`, or text with one story a line.",
+        "Any file that `prepare` reads. Without ids or titles, it goes by order.",
     )
     scoring.define_references(values)
     common.define_path(values, "data", "The prepared data that the system was trained on.")
@@ -53,7 +52,7 @@ def run(values: flags.FlagValues) -> None:
         if values[flag].value and not values[needed].value:
             raise UserError(f"--{flag} does nothing without --{needed}; add that, or leave it out.")
     common.require(values, "references")
-    with files.new_file("--out", values.out, values.overwrite) as draft:
+    with common.draft_of(values, "out") as draft:
         result = _scored(values)
         if draft:
             result.write(str(draft))

@@ -1,8 +1,9 @@
 """usage: storyvae prepare --train=FILE[,FILE] [--valid=FILE] [--test=FILE] --out=DIR
        storyvae prepare --writingprompts=DIR [--download] --out=DIR
 
-Tokenises stories into a folder that `train` reads. A FILE is a CSV or TSV table, JSON Lines,
-Plan-and-Write text, one of a .wp_source and .wp_target pair, or a TFDS dataset as FOLDER:SPLIT.
+Tokenises stories into a folder that `train` reads. A FILE is a table (CSV, TSV, .xlsx, Parquet),
+JSON or JSON Lines, text with a story a line or with separators, a folder of .txt files, one of a
+.source and .target pair, or a TFDS dataset as FOLDER:SPLIT.
 Given only --train, it makes a seeded 80/10/10 split that keeps each title in one part. The held-out
 stories are also written as DIR/valid.csv and DIR/test.csv, for `generate` and `evaluate`.
 

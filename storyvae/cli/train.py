@@ -59,6 +59,9 @@ def run(values: flags.FlagValues, overrides: list[str]) -> int:
     import jax
     from etils import epath
 
+    common.start_jax(values)
+    model, train, execution, decoding = specs(config, jax.default_backend())  # Refuses early.
+
     from storyvae.data.corpus import Corpus
     from storyvae.runtime import devices
     from storyvae.spec.decoding import Request
@@ -66,8 +69,6 @@ def run(values: flags.FlagValues, overrides: list[str]) -> int:
     from storyvae.training.loop import Trainer
     from storyvae.training.start import describe
 
-    common.start_jax(values)
-    model, train, execution, decoding = specs(config, jax.default_backend())
     corpus, source, workdir = Corpus.open(values.data), None, epath.Path(values.workdir)
     if values.init_from:
         source = read_model(SHIPPED_MODEL if values.init_from == "shipped" else values.init_from)

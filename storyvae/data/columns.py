@@ -132,18 +132,13 @@ class Columns:
             story = [*story, cell(ending)]
             reading.notes.add("wrong Story Cloze endings left out", where)
         elif self.story is not None:
-            value = _listed(cells[self.story])
-            story = (
-                [text(self.story, x) for x in value]
-                if isinstance(value, list)
-                else cell(self.story)
-            )
+            parts = _listed(cells[self.story])
+            story = cell(self.story) if parts is None else [text(self.story, x) for x in parts]
             # Beside its sentences, a story's text counts, as that is what people edit.
             if not reading.story_column and isinstance(unread.get("story"), str):
                 whole = unread.pop("story")
-                story = (
-                    story if "".join(whole.split()) == "".join("".join(story).split()) else whole
-                )
+                if "".join(whole.split()) != "".join("".join(story).split()):
+                    story = whole
         if isinstance(story, list):
             filled = [i for i, sentence in enumerate(story, 1) if sentence.strip()]
             if gaps := max(filled, default=0) - len(filled):  # Those at the end are only padding.
@@ -157,22 +152,26 @@ class Columns:
         return entry
 
 
-def _listed(cell: Any) -> Any:
+def _listed(cell: Any) -> list[Any] | None:
+    """The items of a cell that holds a list."""
     if isinstance(cell, str) and _LIST.fullmatch(cell):
         with contextlib.suppress(SyntaxError, ValueError):
             return [ast.literal_eval(string) for string in re.findall(_STRING, cell)]
-    return cell
+    return cell if isinstance(cell, list) else None
 
 
 def _as_written(entry: Entry, fields: dict[str, Any]) -> Entry:
     """Takes out of `fields` those that `generate` writes beside a story."""
     version, sample = (
-        int(fields.pop(name)) if re.fullmatch(r"\d{1,9}", str(fields.get(name))) else default
-        for name, default in (("version", 1), ("sample", 0))
+        int(fields.pop(name)) if re.fullmatch(r"\d{1,9}", str(fields.get(name))) else 0
+        for name in ("version", "sample")
     )
-    migrate(fields, "stories", version, entry.where)
-    plan = _listed(fields.pop("plan")) if isinstance(_listed(fields.get("plan")), list) else ()
-    return entry._replace(sample=sample, plan=tuple(str(word).strip() for word in plan))
+    if plan := _listed(fields.get("plan")):
+        del fields["plan"]
+    if version:  # Our own file, whose other fields say how it was written.
+        migrate(fields, "stories", version, entry.where)
+        fields.clear()
+    return entry._replace(sample=sample, plan=tuple(str(word).strip() for word in plan or ()))
 
 
 def entries_of(records: Iterable[tuple[str, Any]], reading: ReadOptions) -> Iterator[Entry]:
@@ -183,11 +182,10 @@ def entries_of(records: Iterable[tuple[str, Any]], reading: ReadOptions) -> Iter
             if columns is None or columns.names != list(record):
                 columns = Columns.find(list(record), reading, where)
             yield columns.entry(list(record.values()), number, where, reading)
-        elif isinstance(record, str | list) and all(isinstance(part, str) for part in record):
-            is_text = isinstance(record, str)
-            yield untitled(
-                number, record if is_text else "\n\n".join(record), where, reading, is_text
-            )
+        elif isinstance(record, str):
+            yield untitled(number, record, where, reading)
+        elif isinstance(record, list) and all(isinstance(part, str) for part in record):
+            yield untitled(number, "\n\n".join(record), where, reading, may_be_title=False)
         else:
             raise UserError(
                 f'{where} is not a story; write an object like {{"title": "...", "story": "..."}}.'

@@ -72,7 +72,7 @@ def read_entries(path: str, reading: ReadOptions, limit: int = MAX_CHARACTERS) -
                     *(entry.where, kind, found[0][:40]),
                 )
         entry = tidied(entry, reading)
-        if entry.title == title:
+        if entry.title and entry.title == title:
             repeats, first_repeat = repeats + 1, first_repeat or entry.where
         count, title = count + 1, entry.title
         yield entry

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 from storyvae.data.columns import Columns, known_columns, plain
 from storyvae.data.entries import Entry, Notes, ReadOptions
-from storyvae.data.lines import MAX_CHARACTERS, head, read_lines
+from storyvae.data.lines import MAX_CHARACTERS, head, read_lines, too_long
 from storyvae.errors import UserError
 
 _LOG = logging.getLogger(__name__)
@@ -107,6 +107,8 @@ def _text_rows(path: str, reading: ReadOptions, known: Known) -> tuple[list[str]
                 yield where, cells
                 where = f"{path}, line {first + 1 + reader.line_num}"
         except csv.Error as error:
+            if "field limit" in str(error):
+                raise too_long(f"{where}: a cell", MAX_CHARACTERS) from None
             raise UserError(f"{where} is not valid CSV ({error}); check its quotes.") from None
 
     return [f"{path}, line {i}" for i, x in enumerate(start[:first], 1) if x.strip()], rows()

@@ -33,6 +33,6 @@ class Directions:
         return record["direction"]
 
     def write(self, path: str, direction: Float[np.ndarray, " Z"], overwrite: bool) -> None:
-        files.check_new_file("path", path, overwrite)
         fields = {"weights": checkpoints.checksum(self._params), "direction": direction.tolist()}
-        write_record(epath.Path(path), "direction", **fields)
+        with files.new_file("path", path, overwrite) as draft:
+            write_record(draft, "direction", **fields)

@@ -41,14 +41,11 @@ def new_folder(path: str) -> Iterator[epath.Path]:
         yield draft
 
 
-@contextlib.contextmanager
-def new_file(flag: str, path: str | None, overwrite: bool) -> Iterator[epath.Path | None]:
-    """Yields where to write the file that becomes `path` on success, if the flag was given."""
-    if not path:
-        yield None
-        return
-    with _drafted(path, lambda: check_new_file(flag, path, overwrite)) as draft:
-        yield draft
+def new_file(
+    flag: str, path: str, overwrite: bool
+) -> contextlib.AbstractContextManager[epath.Path]:
+    """Gives where to write the file that becomes `path` on success."""
+    return _drafted(path, lambda: check_new_file(flag, path, overwrite))
 
 
 @contextlib.contextmanager

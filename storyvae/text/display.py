@@ -24,7 +24,7 @@ _ENDINGS = {
     "'ve": (f"(?!s?he|it)(?:{_SUBJECTS})|[cw]ould|should|might|must", "have"),
     "'ll": (_SUBJECTS, "will"),
     "'d": (_SUBJECTS, "would"),
-    "'s": (rf"(?!(?:{_NO_NOUN}|i|you|we|they|n't)$)(?:\w.*|\.)", "is"),
+    "'s": (rf"(?!(?:{_NO_NOUN}|i|you|we|they|n't)$)\w.*", "is"),
     "na": ("gon|wan", "to"),
     "ta": ("got", "to"),
 }  # fmt: skip
@@ -80,8 +80,9 @@ def _opening_quotes(words: Sequence[str]) -> set[int]:
 def _whole_words(words: Sequence[str]) -> Iterator[str]:
     """Spells out half a contraction whose other half is missing, as in "needed n't"."""
     for before, word, after in zip(["", *words], words, [*words[1:], ""], strict=False):
-        if word in _ENDINGS and not re.fullmatch(_ENDINGS[word][0], before.lower()):
-            yield _ENDINGS[word][1]
+        ending = _ENDINGS.get(word.lower() if "'" in word else word)  # TA and Na are words.
+        if ending and not re.fullmatch(ending[0], before.lower()):
+            yield ending[1]
         elif word in _STEMS and after.lower() != _STEMS[word][0]:
             yield _STEMS[word][1]
         else:
