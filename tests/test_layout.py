@@ -27,7 +27,7 @@ LAYERS = [
 DOORS = {
     "absl": "cli/",
     "ml_collections": "cli/config.py",
-    "nltk": (),
+    "nltk": "text/tokens.py",
     "pyarrow": "data/tables.py",
     "python_calamine": "data/tables.py",
     "matplotlib": ("evaluation/plots.py", "evaluation/report.py"),

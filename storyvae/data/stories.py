@@ -4,14 +4,12 @@ import dataclasses
 import html
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
-from storyvae.data.columns import plain
 from storyvae.data.entries import Entry
-from storyvae.data.lines import read_lines
 from storyvae.errors import UserError
-from storyvae.storage.migrations import VERSIONS, NewerFormatError, migrate
+from storyvae.storage.migrations import VERSIONS
 
 GAP = "___"  # Stands for a sentence that is still to be written.
 
@@ -71,41 +69,6 @@ def to_line(story: Story, **notes: Any) -> str:
     record = dataclasses.asdict(story) | {"story": story.story, "version": VERSIONS["stories"]}
     record |= notes
     return json.dumps(record) + "\n"
-
-
-def read_story_file(path: str, encoding: str = "utf-8") -> Iterator[tuple[str, Story]]:
-    """Each story with its place in the file. A line needs `id`, and `story` or `sentences`."""
-    for number, line in enumerate(read_lines(path, encoding), 1):
-        where = f"{path}, line {number}"
-        if not line.strip():
-            continue
-        try:
-            record = {plain(key): value for key, value in json.loads(line).items()}
-            story = _story_of(migrate(record, "stories", int(record.get("version", 1)), where))
-        except NewerFormatError:
-            raise
-        except (ValueError, KeyError, TypeError, AttributeError, OverflowError):
-            raise UserError(
-                f'{where} is not a story; a line must be JSON like {{"id": "1", "story": "..."}}.'
-            ) from None
-        yield where, story
-
-
-def _story_of(record: dict[str, Any]) -> Story:
-    sentences = record["sentences"] if "sentences" in record else _split(record["story"])
-    plan = record.get("plan") or []
-    if not (isinstance(sentences, list) and isinstance(plan, list)):
-        raise TypeError
-    if record.get("story", " ".join(sentences)) != " ".join(sentences):
-        sentences = _split(record["story"])  # The text was edited, and it is what counts.
-    json.dumps(record, ensure_ascii=False).encode()  # Refuses half of a surrogate pair.
-    return Story(
-        id=str(record["id"]).strip(),
-        title=str(record.get("title") or ""),
-        sentences=tuple(sentences),
-        sample=int(record.get("sample", 0)),
-        plan=tuple(map(str.strip, plan)),
-    )
 
 
 def _split(text: str) -> list[str]:

@@ -72,12 +72,10 @@ class StoryEncoder:
         return EncodedStory(title, lines, plan if self._traits.has_plan else [])
 
     def keyword(self, word: str) -> list[int]:
-        """A user's. A blank is a gap."""
+        """A user's. A blank is a gap, and so is punctuation."""
         if not self._traits.has_plan:
             raise UserError("this model has no planner, so it takes no keywords; train plan_cvae.")
-        word = " ".join(word.split())
-        if word and not any(map(str.isalnum, word)):
-            raise UserError(f"the keyword {word!r} is punctuation; give a word, or leave it blank.")
+        word = " ".join(word.split()) if any(map(str.isalnum, word)) else ""
         ids = self._tokenizer.encode_keyword(word) if word else []
         if UNK in ids or self._tokenizer.decode_keyword(ids).lower() != word.lower():
             raise UserError(

@@ -27,12 +27,16 @@ say says said decide decides decided want wants wanted began started day mr mrs 
 STOP_WORDS = frozenset(_STOP_WORDS.split())
 
 
+def has_letter(word: str) -> bool:
+    return any(map(str.isalpha, word))
+
+
 class Rake:
     """Extracts keywords that a model's vocabulary holds."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._is_name = [word[0].isupper() for word in vocabulary.words]
-        self._has_letter = [any(map(str.isalpha, word)) for word in vocabulary.words]
+        self._has_letter = [*map(has_letter, vocabulary.words)]
         self._is_content = [
             i == UNK or (i > EOS and word.lower() not in STOP_WORDS and self._has_letter[i])
             for i, word in enumerate(vocabulary.words)

@@ -1,8 +1,7 @@
-"""Text to tokens, by the Penn Treebank's conventions as NLTK 3.10 applies them.
+"""Text to tokens, with NLTK's word tokeniser, which needs no download.
 
-The rules are here because NLTK's change between versions, and fingerprints must not. Raw text and
-text that was already tokenised give the same tokens. For that, every kind of double quote becomes
-`"`, and a full stop is split from its word wherever it stands, not only at the end.
+Raw text and text that was already tokenised give the same tokens. For that, every kind of double
+quote becomes `"`, and a full stop is split from its word wherever it stands, not only at the end.
 """
 
 import functools
@@ -11,19 +10,14 @@ import re
 import unicodedata
 
 _PLAIN_FORMS = str.maketrans("\u2018\u2019\u2013\u2014", "''--", "\u200b\ufeff")
-_DOUBLE_QUOTE = re.compile("``|''|[\u201c\u201d\u201e]")
-_MARK = re.compile(
-    r"""(
-    <(?i:unk)> | \.{2,} | -- | ["`;@\#$%&?!*()\[\]{}<>\u00ab\u00bb\u2012\u2015]
-    | [,:](?!\d)
-    | \.(?=[\s"`')\],;:!?] | [}>\u00bb]*$)
-    | (?<!\w)'(?=\w)(?!(?i:[dmnst]|ll|re|ve)\b)  # A quote that opens, and no clitic.
-    )""",
-    re.VERBOSE,
-)
-_CLITICS = re.compile(r"(.*?[^'])('ll|'re|'ve|n't|'LL|'RE|'VE|N'T)?('[sSmMdD]|')?")
-_TWO_WORDS = re.compile(
-    r"(?i)\b(?:(can)(not)|(gim|lem)(me)|(gon|wan(?=na$))(na)|(got)(ta)|(d)('ye)|(more)('n))\b"
+_DOUBLE_QUOTE = re.compile("``|''|[\"\u201c\u201d\u201e]")
+_FULL_STOP = re.compile(r"(?<!\.)\.(?=[\s\"\u201c\u201d\u201e`')\],;:!?]|$)")
+# NLTK's versions differ on a quote that opens, so it never sees one. A clitic's is not one.
+_OWN_TOKEN = re.compile(r"(?i)(<unk>|(?<!\w)'(?=\w)(?!(?:[dmnst]|ll|re|ve)\b))")
+_INNER_QUOTE = re.compile(r"(?i)(?<=\w)'(?![dmnst])(?=\w\b)")  # Hidden, as 3.9 would split "5'4".
+# A word and one mark need no NLTK, unless the word is one of the few that it splits.
+_PLAIN_WORD = re.compile(
+    r"(?ai)(?!.*(?:cannot|gimme|gonna|gotta|lemme|wanna))([a-z\d]+(?:-[a-z\d]+)*)([.,;:!?])?"
 )
 
 
@@ -37,12 +31,15 @@ def split_words(text: str) -> list[str]:
 @functools.lru_cache(maxsize=2**17)
 def _split_piece(piece: str) -> tuple[str, ...]:
     """The tokens between two spaces. They do not depend on their neighbours, so they are cached."""
+    if plain := _PLAIN_WORD.fullmatch(piece):
+        return tuple(filter(None, plain.groups()))
+    from nltk.tokenize import NLTKWordTokenizer  # It takes seconds to import.
+
+    piece = _DOUBLE_QUOTE.sub(' " ', _FULL_STOP.sub(" . ", piece))
     tokens: list[str] = []
-    for part in _MARK.split(_DOUBLE_QUOTE.sub('"', piece)):
-        found = _CLITICS.fullmatch(part)
-        for word in filter(None, found.groups() if found else [part]):
-            tokens += filter(None, _TWO_WORDS.split(word))
-    return tuple(tokens)
+    for i, part in enumerate(_OWN_TOKEN.split(_INNER_QUOTE.sub("\ue000", piece))):
+        tokens += [part] if i % 2 else NLTKWordTokenizer().tokenize(part)
+    return tuple('"' if x in ("``", "''") else x.replace("\ue000", "'") for x in tokens)
 
 
 def tokenize(text: str) -> list[str]:
