@@ -8,11 +8,12 @@ The mood is judged by a classifier, which needs the `stand-ins` extra.
 
 import collections
 import dataclasses
+import functools
 import itertools
 import json
 import pathlib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from absl import app, flags
@@ -34,9 +35,8 @@ _MODEL = flags.DEFINE_string("model", "smol-360m", "A model's name or folder.")
 _STORIES = flags.DEFINE_string("stories", None, "Real stories of five sentences.", required=True)
 _COUNT = flags.DEFINE_integer("count", 100, "How many of them, from the first.", 2)
 _OUT = flags.DEFINE_string("out", None, "A folder for the story files.", required=True)
-_ONLY = flags.DEFINE_list("only", CONTROLS, "The controls to measure.")
-_AMOUNT = flags.DEFINE_float("amount", 8, "Of each direction, in `move`.")
-_MOOD_AMOUNT = flags.DEFINE_float("mood_amount", 6, "Of the happy and sad directions, in `mood`.")
+_ONLY = flags.DEFINE_list("only", [*CONTROLS], "The controls to measure.")
+_AMOUNT = flags.DEFINE_float("amount", 12, "Scales the difference between happy and sad.")
 _PRECISION = flags.DEFINE_string("precision", "float32", "Of the matrix products.")
 
 Figures = Iterator[tuple[str, float | list[float]]]
@@ -55,11 +55,16 @@ def sentence_f1(stories: Sequence[Story], others: Sequence[Story]) -> float:
     return float(np.mean([f1(*pair) for pair in itertools.chain(*pairs)]))
 
 
-def ends_happily(stories: Sequence[Story]) -> np.ndarray:
+@functools.cache
+def _classifier() -> Callable[..., list[dict]]:
     import transformers
 
-    classify = transformers.pipeline("text-classification", CLASSIFIER)
-    found = classify([story.sentences[-1] for story in stories], batch_size=32)
+    transformers.logging.disable_progress_bar()
+    return transformers.pipeline("text-classification", CLASSIFIER)
+
+
+def ends_happily(stories: Sequence[Story]) -> np.ndarray:
+    found = _classifier()([story.sentences[-1] for story in stories], batch_size=32)
     return np.array([x["label"] == "POSITIVE" for x in found])
 
 
@@ -130,7 +135,7 @@ class Controls:
         way = self._direction("happy", "sad")
         for name, sign in (("happy", 1), ("sad", -1)):
             written = self.model.generate_many(
-                self.titles, mood=sign * _MOOD_AMOUNT.value * way, best_of=1
+                self.titles, mood=sign * _AMOUNT.value * way, best_of=1
             )
             yield (
                 f"mood {name}, happy endings, %",

@@ -98,24 +98,24 @@ _TRANSFORMER_PARTS = {
     "cache_hidden_size": 64,
 }
 _TRANSFORMER_TRAIN = {
-    "steps": (100, 220, 56),
-    "batch_size": (4, 4, 3),
-    "learning_rate": (0.001, 0.0008, 0.001),
+    "steps": (100, 400, 80),
+    "batch_size": (4, 8, 6),
+    "learning_rate": (0.001, 0.0008, 0.0008),
     "warmup_fraction": (0.03, 0.03, 0.03),
     "decay_fraction": (0.8, 0.8, 0.8),
     "free_bits": (80.0, 80.0, 80.0),
     "negatives": (0, 0, 0),
     "log_every": (10, 10, 5),
-    "checkpoint_every": (50, 55, 14),
-    "validate_every": (100, 220, 56),
+    "checkpoint_every": (50, 100, 20),
+    "validate_every": (100, 400, 80),
     "validation_stories": (64, 64, 12),
 }
 _TRANSFORMER_DECODING = {
-    "temperature": 0.35,
-    "plan_temperature": 0.15,
-    "latent_temperature": 0.3,
-    "block_ngrams": 5,
+    "temperature": 0.5,
+    "plan_temperature": 0.35,
+    "latent_temperature": 0.1,
     "name_temperature": 1.0,
+    "first_temperature": 1.0,
 }
 
 
@@ -169,6 +169,7 @@ def preset_config(preset: str, scale: str) -> ConfigDict:
         "stop_penalty": 0.0,
         "name_temperature": 0.0,
         "best_of": 1,
+        "first_temperature": 0.0,
     }
     # Speed alone. A field left unset takes the platform's default.
     speed = "block_rows", "unroll", "softmax_rows", "softmax_words", "steps_per_dispatch"
@@ -177,7 +178,7 @@ def preset_config(preset: str, scale: str) -> ConfigDict:
     if preset in PRETRAINED:
         config.model = at(scale, _TRANSFORMER) | _TRANSFORMER_PARTS | PRETRAINED[preset]
         config.train.update(at(scale, _TRANSFORMER_TRAIN))
-        config.decoding.update(_TRANSFORMER_DECODING)
+        config.decoding.update(_TRANSFORMER_DECODING, best_of=4 if scale == "small" else 1)
     elif preset == "hierarchical":
         config.model = at(scale, _CONVOLUTIONAL) | {"family": "convolutional", "fusion": False}
         config.train.update(at(scale, _CONVOLUTIONAL_TRAIN))

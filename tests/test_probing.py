@@ -254,15 +254,15 @@ def test_a_story_in_a_notebook_is_text():
     assert all(text in shown for text in ("&lt;i&gt;", "a &lt; b &amp; &lt;img&gt;", "&lt;u&gt;"))
 
 
-def test_best_of_keeps_the_draft_that_owes_most_to_its_title():
+def test_best_of_keeps_the_likeliest_draft_less_its_repeats():
     """With no latent and no plan, `score` is exact."""
     generator = Generator(*parts(PRESETS["s2s"]), PLAIN)
     model, titles = StoryModel(generator), ["w6 w7", "w9", "w12 w8"]
     drafts = model.generate_many(titles, samples=6, temperature=1, batch_size=6)
 
     def merit(story):
-        titled, alone = model.score(story), model.score(dataclasses.replace(story, title=""))
-        return (2 * titled.log_likelihood - alone.log_likelihood).sum() / titled.tokens.sum()
+        counts = collections.Counter(story.story.lower().split())
+        return model.score(story).log_likelihood.sum() - sum(n - 1 for n in counts.values())
 
     best = [max(drafts[i : i + 3], key=merit) for i in range(0, 18, 3)]
     expected = [dataclasses.replace(story, sample=i % 2) for i, story in enumerate(best)]

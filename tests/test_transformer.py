@@ -215,6 +215,7 @@ def test_the_latent_methods_work(base):
     assert z.shape == model.prior(STORY).mean.shape == (3, 3)
     assert model.decode(STORY.title, z, seed=1) != model.decode(STORY.title, z + 9, seed=1)
     assert len(model.decode(STORY.title, z[:2]).sentences) == 2
+    assert model.move(STORY, np.ones(3), 1e-4).sentences == STORY.sentences
     assert model.redraw(STORY, 1, temperature=0).sentences[::2] == STORY.sentences[::2]
 
 

@@ -28,6 +28,7 @@ class DecodingOptions(TypedDict, total=False):
     plan_rarity: float
     stop_penalty: float
     name_temperature: float
+    first_temperature: float
 
 
 class FillOptions(DecodingOptions, total=False):

@@ -38,6 +38,7 @@ _DECODING_HELP = {
     "plan_rarity": "Favours rare keywords. 0: off.",
     "stop_penalty": "Nats against ending a sentence. 0: off.",
     "name_temperature": "Draw each new name at this temperature. 0: like any other word.",
+    "first_temperature": "Draw a story's first word at this temperature. 0: like any other.",
     "best_of": "Write this many drafts of each story, and keep the best. 1: off.",
 }
 

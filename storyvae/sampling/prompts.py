@@ -20,7 +20,7 @@ from storyvae.text.sentences import split_sentences
 from storyvae.text.tokenizers.interface import Ids
 
 _BATCH_SIZE = 256
-_MOOD_RAMP = 0.5, 0.75, 1.0  # The share of a mood in each of the last sentences.
+_MOOD_RAMP = 0.2, 0.4, 0.6  # Of a direction, in the last sentences. `move` has words to dislodge.
 
 
 class Example(NamedTuple):

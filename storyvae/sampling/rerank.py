@@ -12,7 +12,7 @@ from storyvae.models.interface import Network
 from storyvae.sampling.encoding import EncodedStory
 from storyvae.sampling.prompts import forced_batch
 from storyvae.storage.model_folder import Description
-from storyvae.types import EOS, UNK, Params
+from storyvae.types import EOS, Params
 
 _STORIES_AT_ONCE = 16
 
@@ -52,13 +52,19 @@ class Reranker:
     def best(
         self, given: Sequence[EncodedStory], drafts: Sequence[EncodedStory], each: int
     ) -> list[int]:
-        """The index of the best in every run of `each` drafts, which were written from `given`."""
-        titled, merits = self.log_likelihoods(drafts), []
-        follows = [_after_a_gap(story) for story in given]
-        untitled = [x._replace(title=[UNK, EOS]) for x in drafts]
-        alone = titled if all(follows) else self.log_likelihoods(untitled)
-        for asked, draft, later, a, b in zip(given, drafts, follows, titled, alone, strict=True):
-            merit = a[later].sum() if later else (2 * a - b).sum() / sum(map(len, draft.lines))
+        """The index of the best in every run of `each` drafts, which were written from `given`.
+
+        That is the likeliest, less a nat for each token that it repeats, since repeats are likely.
+        Where given sentences follow a gap, it is the one that makes them likeliest.
+        """
+        merits = []
+        for asked, draft, each_sentence in zip(
+            given, drafts, self.log_likelihoods(drafts), strict=True
+        ):
+            tokens = [token for line in draft.lines for token in line if token != EOS]
+            merit = (each_sentence.sum() - len(tokens) + len(set(tokens))) / len(each_sentence)
+            if later := _after_a_gap(asked):
+                merit = each_sentence[later].sum()
             merits.append((-self._missing_keywords(asked, draft), merit))
         runs = (range(i, i + each) for i in range(0, len(drafts), each))
         return [max(run, key=merits.__getitem__) for run in runs]

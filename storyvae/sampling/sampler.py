@@ -119,7 +119,7 @@ def write_stories(
             given=given,
             limit=jnp.where(given[:, 0] != PAD, lengths_of(given) - 1, given.shape[1] - 1),
         )
-        used = -jnp.sort(-earlier)  # With the padding last.
+        used = -jnp.sort(-jnp.concatenate([earlier, story.words], 1))  # With the padding last.
         start = SamplingState(
             story.state, jnp.where(story.ended, PAD, EOS), jnp.zeros_like(given), used
         )
@@ -156,7 +156,9 @@ def write_stories(
         state = bound().end_sentence(story.state, index, end.line, end.state)
         return _Carry(state, end.story_words, ended | (end.line[:, 0] == EOS), now.plan), end.line
 
-    state = bound().begin_story(StoryBatch(prompts.titles, prompts.lines, plan), max_length)
+    # The first of a coupled pair must not see its own ending, as the second cannot.
+    known = prompts.lines[1::2].repeat(2, 0) if sampler.coupled else prompts.lines
+    state = bound().begin_story(StoryBatch(prompts.titles, known, plan), max_length)
     start = _Carry(
         state, jnp.zeros((rows, max_length), jnp.int32), prompts.titles[:, 0] == PAD, plan
     )

@@ -1,6 +1,7 @@
 """Choosing the next word from logits. It needs no model."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +23,7 @@ class TokenSampler:
 
     temperature: float | None  # None: greedy.
     plan_temperature: float | None
+    first_temperature: float | None  # None: as `temperature`.
     top_p: float | None
     latent_temperature: float
     min_tokens: int
@@ -40,6 +42,7 @@ class TokenSampler:
         return cls(
             temperature=float(d.temperature) or None,
             plan_temperature=float(d.plan_temperature) or None,
+            first_temperature=float(d.first_temperature) or None,
             top_p=float(d.top_p) if d.top_p < 1 else None,
             latent_temperature=float(d.latent_temperature),
             min_tokens=d.min_tokens,
@@ -62,7 +65,10 @@ class TokenSampler:
         """The next word of each row. `story` is its words so far."""
         logits = self.restrict(logits, story, may_end)
         biased = self.bias.apply(logits, story) if self.bias else logits
-        word = _pick(biased, keys, self.temperature, self.top_k, self.top_p)
+        temperature: Any = self.temperature
+        if temperature is not None and self.first_temperature is not None:
+            temperature = jnp.where(story[:, :1] == PAD, self.first_temperature, temperature)
+        word = _pick(biased, keys, temperature, self.top_k, self.top_p)
         return self.bias.resample_names(word, logits, keys, story) if self.bias else word
 
     def counterfactual(
@@ -87,9 +93,10 @@ class TokenSampler:
         return _pick(logits[1::2] + jnp.where(possible, noise, free), keys, None).repeat(2)
 
     def for_keywords(self) -> "TokenSampler":
-        """For keywords that are written token by token. None repeats an earlier one's token."""
+        """For keywords that are written token by token. None has a token that was used."""
         bias = self.bias and self.bias.for_keywords()
         changes = {"temperature": self.plan_temperature, "top_p": None, "top_k": 0, "bias": bias}
+        changes |= {"first_temperature": None}
         return dataclasses.replace(self, **changes, min_tokens=1, block_ngrams=1, beam_size=1)  # type: ignore[arg-type]
 
     def restrict(

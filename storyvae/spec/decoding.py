@@ -7,7 +7,12 @@ from typing import Any
 from storyvae.errors import UserError
 from storyvae.spec.checks import MAX_LINE_TOKENS, MAX_SEED, MAX_SENTENCES, check_range
 
-_BIASES = ("rarity", "stop_penalty", "name_temperature")  # Away from the likeliest word.
+_BIASES = (
+    "rarity",
+    "stop_penalty",
+    "name_temperature",
+    "first_temperature",
+)  # Away from the likeliest word.
 _COLDEST = 1e-30  # Dividing float32 logits by less overflows.
 MAX_STORIES_AT_ONCE = 65_536
 _KINDS: dict[Any, tuple[type, str]] = {
@@ -48,10 +53,11 @@ class Decoding:
     stop_penalty: float = 0.0
     name_temperature: float = 0.0  # 0: a new name is chosen like any other word.
     best_of: int = 1  # Drafts of each story, which are reranked.
+    first_temperature: float = 0.0  # 0: a story's first word is chosen like any other.
 
     def __post_init__(self) -> None:
         _check_kinds(self)
-        for name in ("temperature", "plan_temperature"):
+        for name in ("temperature", "plan_temperature", "first_temperature"):
             if getattr(self, name):
                 check_range(self, "", name, _COLDEST, 100)
         check_range(self, "", "temperature latent_temperature plan_temperature", 0, 100)
@@ -145,7 +151,8 @@ class Request:
         """Of what decides the stories. Later fields count only if set, so older jobs resume."""
         text = repr(dataclasses.replace(self, batch_size=1))
         return (
-            text.replace(", best_of=1)", ")")
+            text.replace(", first_temperature=0.0)", ")")
+            .replace(", best_of=1)", ")")
             .replace(", fill='', mood=())", ")")
             .replace(", plan=True)", ")")
             .replace(", ending='')", ")")

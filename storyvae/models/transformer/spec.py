@@ -22,6 +22,8 @@ from storyvae.spec.checks import check_choice, check_range
 from storyvae.text.tokenizers.subwords import RAKE_TOKENS, SubwordTokenizer
 from storyvae.types import EOS, Params
 
+_KV_CACHE_BYTES = 1_320_000_000  # It sets the default batch.
+
 
 @dataclasses.dataclass(frozen=True)
 class TransformerSpec(NetworkSpec):
@@ -46,6 +48,8 @@ class TransformerSpec(NetworkSpec):
 
     @property
     def traits(self) -> Traits:
+        config = read_llama_config(self.base)
+        token_bytes = 8 * config.layers * config.kv_heads * config.head_size  # In float32.
         return Traits(
             self.latent_size,
             has_plan=self.plan,
@@ -54,8 +58,8 @@ class TransformerSpec(NetworkSpec):
             title_in_seed=True,
             has_kv_cache=True,
             sentence_overhead=1 + RAKE_TOKENS * self.plan,
-            max_length=read_llama_config(self.base).positions,
-            batch_tokens=8000,
+            max_length=config.positions,
+            batch_tokens=min(_KV_CACHE_BYTES // token_bytes, 16_000),
         )
 
     def for_run(self, source: NetworkSpec | None) -> "TransformerSpec":
