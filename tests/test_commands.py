@@ -1,5 +1,6 @@
 """One tiny run, from training to scores, and the ways in which it can be misused."""
 
+import dataclasses
 import json
 import shutil
 import struct
@@ -10,8 +11,11 @@ from tensorboardX.proto.event_pb2 import Event
 
 import storyvae
 from storyvae.cli.main import COMMANDS, run
+from storyvae.data.corpus import Corpus
 from storyvae.data.readers import read_stories
 from storyvae.storage.model_folder import read_model
+from storyvae.text.vocabulary import Vocabulary
+from storyvae.training.start import describe
 from tests.helpers import DEMO, QUICK, ROOT, read_jsonl, snapshot
 
 CONFIG = f"--config={ROOT / 'configs' / 'rocstories.py'}:cvae_cache,tiny"
@@ -120,9 +124,21 @@ def test_fine_tuning_starts_from_another_models_weights_and_words(cli, export, t
     flags = f"--data={data}", f"--workdir={run}", f"--init_from={export}", "--noshow_samples"
     assert "does not know" in cli("train", CONFIG, *flags, *QUICK, "--config.train.steps=1")
     before, after = read_model(export), read_model(run)
-    assert after.description.tokenizer.tokens == before.description.tokenizer.tokens
-    moved = np.abs(after.params["embedding"] - before.params["embedding"]).max()
+    known = before.description.tokenizer.tokens
+    assert after.description.tokenizer.tokens == (*known, "zeppelin")
+    moved = np.abs(after.params["embedding"][:-1] - before.params["embedding"]).max()
     assert moved == pytest.approx(0.01, rel=0.01)  # One step of Adam.
+
+
+def test_a_run_that_began_with_its_sources_words_alone_keeps_them(data, export):
+    source, corpus = read_model(export), Corpus.open(str(data))
+    spec, tokenizer, *_ = held = source.description
+    corpus = dataclasses.replace(
+        corpus, vocabulary=Vocabulary([*corpus.vocabulary.words, "zeppelin"])
+    )
+    wanted = dataclasses.replace(spec, vocab_size=10_000), held.decoding, corpus, source
+    assert "zeppelin" in describe(*wanted).tokenizer.tokens
+    assert describe(*wanted, held).tokenizer.tokens == tokenizer.tokens
 
 
 def test_flags_name_the_columns_of_titles_and_references(cli, export, tmp_path):

@@ -116,7 +116,9 @@ def test_a_saved_direction_is_a_mood_in_python_and_on_the_command_line(cli, refu
     cli("generate", f"--model={export}", "--title=w6", "--mood=wistful", f"--out={out}")
     record = json.loads(out.read_text())
     assert record["story"] == moody.story
-    assert record["written_by"].items() >= {"model": "export", "seed": 0, "mood": "wistful"}.items()
+    assert (
+        record["written_by"].items() >= {"model": "recurrent", "seed": 0, "mood": "wistful"}.items()
+    )
     assert record["written_by"]["decoding"]["max_tokens"] == 6
     assert "give wistful, or a file" in refused(
         "generate", f"--model={export}", "--title=a", "--mood=x"

@@ -39,16 +39,8 @@ class StoryModel(LatentMethods):
         if not 0 < draws <= MAX_DRAWS:
             raise UserError(f"draws is {draws}; give a number from 1 to {MAX_DRAWS}.")
         stories = [*map(self._encode, as_stories(story))]
-        exact = stories and self._description.spec.traits.residual_latent
-        seed = Request(seed=seed).seed
-        scores = [*score_stories(self._generator, stories, 1 if exact else draws, seed)]
-        likelihoods = (
-            self._generator.reranker.log_likelihoods(stories)
-            if exact
-            else [s.weighted for s in scores]
-        )
-        pairs = zip(likelihoods, scores, strict=True)
-        return one_or_all(story, [Score(x, s.bound, s.kl, s.tokens) for x, s in pairs])
+        scores = score_stories(self._generator, stories, draws, Request(seed=seed).seed)
+        return one_or_all(story, [Score(s.weighted, s.bound, s.kl, s.tokens) for s in scores])
 
     def trace(self, title: str, *, seed: int = 0, **options: Unpack[GenerateOptions]) -> Trace:
         """The story that `generate` writes, with each word's attention, cache and gate."""

@@ -169,7 +169,7 @@ class LatentMethods(WritingMethods):
 
     def _scores(self, stories: list[Story]) -> Iterable[StoryScores]:
         self._latent_size()
-        return score_stories(self._generator, [*map(self._encode, stories)])
+        return score_stories(self._generator, [*map(self._encode, stories)], latents_only=True)
 
     def _decode(
         self,

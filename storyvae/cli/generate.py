@@ -105,7 +105,7 @@ def run(values: flags.FlagValues) -> None:
     from storyvae.sampling.prompts import rows_of
     from storyvae.storage import checkpoints
     from storyvae.storage.directions import Directions
-    from storyvae.storage.model_folder import SHIPPED_MODEL, folder_of, read_model
+    from storyvae.storage.model_folder import NAMED_MODELS, SHIPPED_MODEL, folder_of, read_model
 
     def rows() -> Iterable[Row]:  # Read anew for each pass, so memory does not grow with the file.
         return (
@@ -145,7 +145,7 @@ def run(values: flags.FlagValues) -> None:
     settings = "seed opening ending fill keywords plan mood mood_amount precision"
     written_by = {
         "storyvae": __version__,
-        "model": folder.name,
+        "model": folder.name if folder.name in NAMED_MODELS else model.description.spec.family,
         "weights": f"{weights:08x}",
         "decoding": dataclasses.asdict(request.decoding),
         **{name: values[name].value for name in settings.split()},

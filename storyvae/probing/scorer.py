@@ -42,6 +42,7 @@ def score_stories(
     draws: int = 1,
     seed: int = 0,
     at_prior: bool = False,
+    latents_only: bool = False,
 ) -> Iterator[StoryScores]:
     """A story's noise depends on the seed, its index and the sentence, and on nothing else.
 
@@ -52,6 +53,8 @@ def score_stories(
         functools.partial(_force, generator.model, generator.params),
     )
     ending, latent_size = description.spec.open_ended, description.spec.traits.latent_size
+    exact = description.spec.traits.residual_latent and not latents_only
+    draws = 1 if exact else draws
     counts = [padded_count(len(story.lines) + ending, description) for story in stories]
     for run, size in batches(counts, _SENTENCES_AT_ONCE):
         batch = forced_batch(description, stories[run], size, counts[run.start])
@@ -64,15 +67,17 @@ def score_stories(
             noise = mean + std * noise
         results = zip(*(force(batch, x.astype(np.float32)) for x in noise), strict=True)
         words, by_sentence, gaussians = (np.array(x, float) for x in results)
+        likelihoods = generator.reranker.log_likelihoods(stories[run]) if exact else []
         for i, story in enumerate(stories[run]):
             tokens = np.array([*map(len, story.lines), *[1] * ending])
             own, count = words[:, i][:, batch.lines[i] > 0], len(tokens)
             plan, log_ratio, kl = by_sentence[:, :, i, :count].swapaxes(0, 1)
             own = np.add.reduceat(own, np.cumsum(tokens) - tokens, 1)
             latents = _latents(gaussians[0, :, :, i, :count])
-            yield StoryScores(
+            scores = StoryScores(
                 tokens, plan[0], own, noise[:, i, :count], log_ratio, kl.mean(0), *latents
             )
+            yield scores._replace(exact=likelihoods[i]) if exact else scores
 
 
 def _latents(gaussians: Float[Array | np.ndarray, "2 2 ..."]) -> list[Latents]:

@@ -37,7 +37,8 @@ def in_units_of(one: Latents, other: Latents) -> tuple[np.ndarray, np.ndarray]:
 class Score:
     """How likely a story is, in nats for each sentence. A plan's cost is included.
 
-    If the model's stories end by themselves, one more entry scores the end.
+    A residual latent's bound is loose, so such a model scores the text alone, exactly. If the
+    model's stories end by themselves, one more entry scores the end.
     """
 
     log_likelihood: Float[np.ndarray, " S"]  # Importance-weighted, if the model needs a z.
@@ -61,13 +62,16 @@ class StoryScores(NamedTuple):
     kl: Float[np.ndarray, " S"]
     posterior: Latents
     prior: Latents
+    exact: Float[np.ndarray, " S"] | None = None  # Of the text alone, if the model needs no z.
 
     @property
     def bound(self) -> Float[np.ndarray, " S"]:
         """The ELBO. Without a latent or a plan, it is the exact log-likelihood."""
-        return self.words.mean(0) - self.kl + self.plan
+        return self.words.mean(0) - self.kl + self.plan if self.exact is None else self.exact
 
     @property
     def weighted(self) -> Float[np.ndarray, " S"]:
         """The importance-weighted estimate. Sentences are weighted apart: a z affects one."""
+        if self.exact is not None:
+            return self.exact
         return logsumexp(self.words + self.log_ratio, 0) - np.log(len(self.words)) + self.plan
