@@ -29,6 +29,7 @@ BY_HEART = {
     "Soup": ["It was his soup.", "There was too much salt!"],
     "Bus": ["We were on the bus.", "It had no roof.", "Then came the rain."],
 }
+SETTLING = "train.batch_size=3", "train.decay_fraction=0.4"  # Else rounding decides the last step.
 THINGS = ["kite", "drum", "coin", "shell", "map", "bell", "sock", "key"]
 
 
@@ -75,16 +76,16 @@ def recited(saved):
 
 @pytest.mark.parametrize("preset", [name for name in PAPER_PRESETS if name != "hierarchical"])
 def test_each_preset_learns_a_tiny_corpus_by_heart(three_stories, preset):
-    assert recited(train(preset, three_stories, 150, "train.batch_size=3")) == BY_HEART
+    assert recited(train(preset, three_stories, 200, *SETTLING)) == BY_HEART
 
 
 def test_hierarchical_learns_by_heart_alone_and_in_fusion(refused, three_stories, tmp_path):
-    small = "train.batch_size=3", "model.decoder_widths=(32,)", "train.learning_rate=0.02"
-    first = train("hierarchical", three_stories, 120, *small)
+    small = *SETTLING, "model.decoder_widths=(32,)", "train.learning_rate=0.01"
+    first = train("hierarchical", three_stories, 300, *small)
     assert recited(first) == BY_HEART
     flags = "--config=hierarchical,tiny", "--config.model.fusion=True", f"--data={three_stories}"
     assert "--init_from" in refused("train", *flags, f"--workdir={tmp_path}")
-    second = train("hierarchical", three_stories, 120, *small, "model.fusion=True", source=first)
+    second = train("hierarchical", three_stories, 300, *small, "model.fusion=True", source=first)
     assert recited(second) == BY_HEART
     jax.tree.map(np.testing.assert_array_equal, first.params["first"], second.params["first"])
 
