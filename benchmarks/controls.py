@@ -77,7 +77,7 @@ class Controls:
 
     def ending(self) -> Figures:
         """`fill` is `generate` with an ending of its own for each title."""
-        written = self._keep("ending", self.model.fill(self._without(0, 1, 2, 3), best_of=4))
+        written = self._keep("ending", self.model.fill(self._without(0, 1, 2, 3)))
         pairs = zip(written, self.stories, strict=True)
         yield (
             "ending, kept as typed, %",

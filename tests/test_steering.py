@@ -56,13 +56,13 @@ def test_fill_keeps_the_draft_under_which_the_later_sentences_are_likeliest():
     model = model_of(PRESETS["s2s"])
     sentences = [STORY.sentences[0], None, *STORY.sentences[2:]]
     gapped = Story(title=STORY.title, sentences=sentences)
-    drafts = model.fill([gapped] * 8, best_of=1, temperature=1)
+    drafts = model.fill([gapped] * 4, best_of=1, temperature=1)
     best = np.argmax([x.log_likelihood[2:].sum() for x in model.score(drafts)])
     assert best > 0
     assert {x.sentences[2:] for x in drafts} == {STORY.sentences[2:]}
     assert model.fill(gapped, temperature=1) == drafts[best]
     assert model.fill(sentences, title=STORY.title, temperature=1) == drafts[best]
-    assert model.redraw(STORY, 1, best_of=8, temperature=1) == drafts[best]
+    assert model.redraw(STORY, 1, best_of=4, temperature=1) == drafts[best]
 
 
 def test_a_keyword_is_given_read_and_preferred():

@@ -32,7 +32,7 @@ from storyvae.spec.checks import MAX_SENTENCES
 from storyvae.spec.decoding import Request, check_kind
 from storyvae.storage.directions import Directions
 
-_FILL_DRAFTS = 8
+_FILL_DRAFTS = 4
 
 
 class WritingMethods:
