@@ -30,7 +30,7 @@ def written(path):
 @pytest.mark.parametrize("model", ["export", *(os.path.join(run, "workdir") for run in RUNS)])
 def test_stored_models_write_the_stories_that_they_wrote(cli, tmp_path, monkeypatch, model):
     """The stored planners chose "." as a keyword, so the ban on punctuation is lifted."""
-    monkeypatch.setattr("storyvae.sampling.token_sampler.has_letter", bool)
+    monkeypatch.setattr("storyvae.sampling.token_sampler.is_word", bool)
     flags = f"--model={RELEASED / model}", f"--titles={TITLES}", "--temperature=0.8"
     cli("generate", *flags, f"--out={tmp_path / 'out'}")
     assert written(tmp_path / "out") == written((RELEASED / model).parent / "stories.jsonl")

@@ -86,6 +86,13 @@ def test_a_plan_holds_no_punctuation():
     assert sampler.keyword(logits + 5 * np.eye(7)[EOS], None, plan, np.array([True])) == EOS
 
 
+def test_a_story_with_unknown_words_survives_its_own_plan_and_a_move_of_its_ending():
+    model = model_of(PRESETS["plan_cvae"])
+    story = Story(title="w6", sentences=("Zorblax!", "w8 w9"), plan=("<unk>", "w9"))
+    assert model.rewrite(story, story.plan) == story
+    assert model.move(story, np.ones(3), np.array(50.0), index=-1).sentences[0] == "Zorblax!"
+
+
 def test_lists_give_what_single_calls_give():
     model, stories = model_of(SPEC), [STORY, "w8 w9", OTHER]
     for method in (model.encode, model.prior):
@@ -123,6 +130,8 @@ def test_a_saved_direction_is_a_mood_in_python_and_on_the_command_line(cli, refu
     assert "give wistful, or a file" in refused(
         "generate", f"--model={export}", "--title=a", "--mood=x"
     )
+    nan = f"--model={export}", "--title=w6", "--mood=wistful", "--mood_amount=nan"
+    assert "not finite" in refused("generate", *nan)
     other = f"--mood={export}/directions/wistful.json"
     assert "of another model" in refused("generate", "--title=Lake", other)
     with pytest.raises(UserError, match="already exists"):
@@ -163,7 +172,7 @@ def test_an_unknown_name_in_the_opening_is_warned_of():
         (lambda m: m.decode("w6", "z"), "give numbers"),
         (lambda m: m.decode(["w6"], []), "1 titles for 0"),
         (lambda m: m.interpolate(STORY, STORY, math.nan), "at is not finite"),
-        (lambda m: m.move(STORY, np.ones(3), "1"), "amount is '1'"),
+        (lambda m: m.move(STORY, np.ones(3), "far"), "amount is a str"),
         (lambda m: m.move(STORY, np.ones(3), index=4), "no sentence 4"),
         (lambda m: m.score(STORY, draws=2.5), "draws is 2.5"),
         (lambda m: m.encode([STORY, 3]), "the story is 3"),

@@ -29,6 +29,7 @@ from storyvae.spec.checks import MAX_LINE_TOKENS, MAX_SENTENCES
 from storyvae.spec.decoding import check_kind
 
 _MOVE_TEMPERATURE = 0.5
+_COUPLED_OPTIONS = {"temperature", "min_tokens", "max_tokens"}
 
 
 class LatentMethods(WritingMethods):
@@ -137,7 +138,7 @@ class LatentMethods(WritingMethods):
         """Adds `amount` times a direction to each sentence's posterior mean, or to `index`'s alone.
 
         It decodes with noise under which the old means give the old words, so a small step changes
-        few. At temperature 0 there is no noise, and it decodes as `decode` does.
+        few. At temperature 0, or with an option that bends the logits, it decodes as `decode` does.
         """
         stories, means, moved = as_stories(story), [], []
         for scores in self._scores(stories):
@@ -150,11 +151,15 @@ class LatentMethods(WritingMethods):
                 step = step * np.eye(len(z))[index][:, None]
             moved.append(z + step)
         old = [*map(self._encode, stories)]
-        new = [x._replace(lines=[[]] * len(x.lines)) for x in old]
-        if not options.keys() & {"decoding", "beam_size"}:
+        kept = [0 if index is None else index % len(x.lines) for x in old]
+        new = [
+            x._replace(lines=[*x.lines[:n], *[[]] * (len(x.lines) - n)])
+            for x, n in zip(old, kept, strict=True)
+        ]
+        if coupled := options.keys() <= _COUPLED_OPTIONS:
             options.setdefault("temperature", _MOVE_TEMPERATURE)
         decoding = self._decoding(seed, options, DecodingOptions).decoding
-        if not decoding.temperature:
+        if not (coupled and decoding.temperature):
             return one_or_all(story, self._decode(stories, new, moved, seed, options))
 
         if max((len(x) - 1 for s in old for x in s.lines), default=0) > decoding.max_tokens:

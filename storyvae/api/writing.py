@@ -136,6 +136,9 @@ class WritingMethods:
                 f"the plan has {len(new)} keywords for {len(given.lines)} sentences; give each "
                 'sentence a keyword or "".'
             )
+        if len(story.plan) == len(new):  # Its own keywords stand, even those that are not words.
+            words = zip(as_keywords(plan), story.plan, given.plan, new, strict=True)
+            new = [[*old] if asked == own else ids for asked, own, old, ids in words]
         same = np.cumprod([a == b for a, b in zip(new, given.plan, strict=True)])
         lines = [line if keep else [] for line, keep in zip(given.lines, same, strict=True)]
         return self._write([story], [EncodedStory(given.title, lines, new)], seed, options)[0]
@@ -184,8 +187,10 @@ class WritingMethods:
         if (found := as_numbers("the direction", direction)).shape not in shapes:
             wanted = " or ".join(map(str, shapes))
             raise UserError(f"direction has the shape {found.shape}; give {wanted}.")
-        check_kind("amount", amount, float)
-        return as_numbers("the step", amount * found)
+        scale = as_numbers("amount", amount)
+        if scale.shape not in ((), found.shape, *((*shape[:-1], 1) for shape in shapes)):
+            raise UserError(f"amount has the shape {scale.shape}; give one number.")
+        return as_numbers("the step", scale * found)
 
     def _mood(self, direction: Any, amount: float) -> tuple[float, ...]:
         return () if direction is None else tuple(self._step(direction, amount).tolist())

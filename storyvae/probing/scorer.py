@@ -73,9 +73,9 @@ def score_stories(
             own, count = words[:, i][:, batch.lines[i] > 0], len(tokens)
             plan, log_ratio, kl = by_sentence[:, :, i, :count].swapaxes(0, 1)
             own = np.add.reduceat(own, np.cumsum(tokens) - tokens, 1)
-            latents = _latents(gaussians[0, :, :, i, :count])
+            posterior, prior = _latents(gaussians[0, :, :, i, :count])
             scores = StoryScores(
-                tokens, plan[0], own, noise[:, i, :count], log_ratio, kl.mean(0), *latents
+                tokens, plan[0], own, noise[:, i, :count], log_ratio, kl.mean(0), posterior, prior
             )
             yield scores._replace(exact=likelihoods[i]) if exact else scores
 

@@ -8,7 +8,9 @@ from storyvae.data.stories import GAP, Story
 from storyvae.errors import UserError
 from storyvae.spec.checks import MAX_LINE_TOKENS, MAX_SENTENCES
 from storyvae.storage.model_folder import Description
+from storyvae.text.keywords import is_word
 from storyvae.text.tokenizers.interface import Ids
+from storyvae.text.vocabulary import SPECIALS
 from storyvae.types import EOS, UNK
 
 
@@ -72,10 +74,10 @@ class StoryEncoder:
         return EncodedStory(title, lines, plan if self._traits.has_plan else [])
 
     def keyword(self, word: str) -> list[int]:
-        """A user's. A blank is a gap, and so is punctuation."""
+        """A user's. A blank is a gap, and so are punctuation and "<unk>"."""
         if not self._traits.has_plan:
             raise UserError("this model has no planner, so it takes no keywords; train plan_cvae.")
-        word = " ".join(word.split()) if any(map(str.isalnum, word)) else ""
+        word = " ".join(word.split()) if is_word(word) and word != SPECIALS[UNK] else ""
         ids = self._tokenizer.encode_keyword(word) if word else []
         if UNK in ids or self._tokenizer.decode_keyword(ids).lower() != word.lower():
             raise UserError(

@@ -115,6 +115,8 @@ class Prompter:
         if not self._request.mood:
             return prompts
         ramp = np.pad(_MOOD_RAMP, (self._count, 0))[-self._count :]
+        if self._description.spec.open_ended and not self._request.decoding.sentences:
+            ramp[:] = _MOOD_RAMP[0]  # Any sentence may be among the last.
         shifts = np.outer(ramp, self._request.mood).astype(np.float32)
         return prompts._replace(shifts=np.tile(shifts, (size, 1, 1)))  # type: ignore[arg-type]
 

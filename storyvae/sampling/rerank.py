@@ -1,6 +1,7 @@
 """Chooses the best of several drafts of a story."""
 
 import functools
+import re
 from collections.abc import Sequence
 
 import jax
@@ -71,9 +72,11 @@ class Reranker:
 
     def _missing_keywords(self, given: EncodedStory, draft: EncodedStory) -> int:
         tokenizer = self._description.tokenizer
+        words = (re.escape(tokenizer.decode_keyword(keyword)) for keyword in given.plan)
         return sum(
-            tokenizer.decode_keyword(keyword).lower() not in tokenizer.decode(line).lower()
-            for keyword, line in zip(given.plan, draft.lines, strict=False)
+            not re.search(rf"(?i)(?<!\w){word}(?!\w)", tokenizer.decode(line))
+            for word, line in zip(words, draft.lines, strict=False)
+            if word
         )
 
 

@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, Int, Key
 
 from storyvae.sampling.logit_bias import LogitBias
 from storyvae.spec.decoding import Decoding
-from storyvae.text.keywords import has_letter
+from storyvae.text.keywords import is_word
 from storyvae.text.tokenizers.interface import Tokenizer
 from storyvae.types import EOS, PAD
 
@@ -49,7 +49,7 @@ class TokenSampler:
             max_tokens=d.max_tokens,
             ends_by_itself=open_ended and not d.sentences,
             bias=LogitBias.of(d, tokenizer),
-            may_be_keyword=np.array([*map(has_letter, tokenizer.tokens)]),
+            may_be_keyword=np.array([*map(is_word, tokenizer.tokens)]),
             top_k=d.top_k,
             block_ngrams=d.block_ngrams,
             beam_size=d.beam_size,

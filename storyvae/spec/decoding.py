@@ -1,6 +1,7 @@
 """The settings of decoding."""
 
 import dataclasses
+import math
 import numbers
 from typing import Any
 
@@ -24,7 +25,8 @@ _KINDS: dict[Any, tuple[type, str]] = {
 
 def check_kind(name: str, value: Any, kind: Any) -> None:
     accepted, wanted = _KINDS[kind]
-    if not isinstance(value, accepted):
+    is_scalar_array = getattr(value, "shape", None) == ()
+    if not isinstance(value.item() if is_scalar_array else value, accepted):
         raise UserError(f"{name} is {value!r:.40}; give {wanted}.")
 
 
@@ -143,6 +145,8 @@ class Request:
         _check_kinds(self)
         check_range(self, "", "seed", 0, MAX_SEED)
         check_range(self, "", "samples", 1, 1_000_000)
+        if not all(map(math.isfinite, self.mood)):
+            raise UserError("the mood is not finite; give mood_amount an ordinary number.")
         if self.batch_size is not None:
             check_kind("batch_size", self.batch_size, int)
             check_range(self, "", "batch_size", 1, MAX_STORIES_AT_ONCE)

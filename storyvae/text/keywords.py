@@ -27,8 +27,9 @@ say says said decide decides decided want wants wanted began started day mr mrs 
 STOP_WORDS = frozenset(_STOP_WORDS.split())
 
 
-def has_letter(word: str) -> bool:
-    return any(map(str.isalpha, word))
+def is_word(token: str) -> bool:
+    """Or a number: anything but punctuation."""
+    return any(map(str.isalnum, token))
 
 
 class Rake:
@@ -36,9 +37,9 @@ class Rake:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._is_name = [word[0].isupper() for word in vocabulary.words]
-        self._has_letter = [*map(has_letter, vocabulary.words)]
+        self._is_word = [*map(is_word, vocabulary.words)]
         self._is_content = [
-            i == UNK or (i > EOS and word.lower() not in STOP_WORDS and self._has_letter[i])
+            i == UNK or (i > EOS and word.lower() not in STOP_WORDS and any(map(str.isalpha, word)))
             for i, word in enumerate(vocabulary.words)
         ]
 
@@ -61,7 +62,7 @@ class Rake:
 
         def merit(word: int) -> tuple[float, ...]:
             if word <= EOS or not self._is_content[word]:
-                return (0, word > EOS and self._has_letter[word], word == UNK, word > EOS)
+                return (0, word > EOS and self._is_word[word], word == UNK, word > EOS)
             score, mentions = degree[word] / frequency[word], frequency[word] + (word in title)
             return (1, word not in plan, score, not self._is_name[word], mentions)
 

@@ -14,7 +14,7 @@ from storyvae.spec.decoding import Decoding
 from storyvae.storage.model_folder import Description, SavedModel
 from storyvae.text.tokenizers.words import WordTokenizer
 from storyvae.text.vocabulary import SPECIALS, Vocabulary
-from storyvae.types import Params
+from storyvae.types import UNK, Params
 
 _LOG = logging.getLogger(__name__)
 
@@ -50,17 +50,21 @@ def describe(
 def with_weights_of(source: SavedModel, fresh: Params) -> Params:
     """`fresh`, with each weight that the source also has taken from there.
 
-    A new word keeps its fresh vectors, and starts as unlikely as the source's rarest.
+    A new word starts with the vectors of UNK, as which it was read, and as unlikely as the rarest.
     """
 
-    def merged(old: np.ndarray, new: np.ndarray) -> np.ndarray:
-        new = np.full_like(new, old.min()) if old.ndim == 1 else np.array(new)
-        new[tuple(map(slice, old.shape))] = old
-        return new
+    def widened(old: np.ndarray, new: np.ndarray) -> np.ndarray:
+        if old.ndim == 1:
+            return np.pad(old, (0, len(new) - len(old)), "minimum")
+        places = (
+            np.where(np.arange(n) < m, np.arange(n), UNK)
+            for m, n in zip(old.shape, new.shape, strict=True)
+        )
+        return np.asarray(old)[np.ix_(*places)]
 
     theirs, ours = map(traverse_util.flatten_dict, (source.params, fresh))
     return traverse_util.unflatten_dict(
-        {name: merged(theirs[name], w) if name in theirs else w for name, w in ours.items()}
+        {name: widened(theirs[name], w) if name in theirs else w for name, w in ours.items()}
     )
 
 
