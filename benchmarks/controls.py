@@ -93,14 +93,14 @@ class Controls:
         )
 
     def keywords(self) -> Figures:
-        """Each title is given its real story's keywords, and one draft."""
+        """Each title is given its real story's keywords."""
         plans = [self.model.keywords(story) for story in self.stories]
         plans = [tuple(x if x.isalpha() else "" for x in plan) for plan in plans]
         asked = [
             dataclasses.replace(x, plan=plan)
             for x, plan in zip(self._without(*range(5)), plans, strict=True)
         ]
-        written = self._keep("keywords", self.model.fill(asked, best_of=1))
+        written = self._keep("keywords", self.model.fill(asked))
         found = [
             word.lower() in split_words(sentence.lower())
             for plan, story in zip(plans, written, strict=True)

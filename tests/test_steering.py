@@ -12,6 +12,7 @@ from scipy.special import softmax
 import storyvae
 from storyvae import Story, StoryModel, UserError
 from storyvae.sampling.generator import Generator
+from storyvae.sampling.logit_bias import toward_keyword
 from storyvae.sampling.token_sampler import TokenSampler
 from storyvae.spec.decoding import Decoding
 from storyvae.storage.model_folder import SavedModel, export_model
@@ -75,6 +76,24 @@ def test_a_keyword_is_given_read_and_preferred():
     assert 0 < sum("w22" in x.sentences[0].lower() for x in drafts) < 32
     best = model.generate("w6", best_of=64, keywords=["w22"], temperature=9)
     assert "w22" in best.sentences[0].lower()
+
+
+@pytest.mark.parametrize(
+    ("line", "keyword", "favoured"),
+    [
+        ([], [7, 8], {}),
+        ([5, 6], [7, 8], {7: 1.8}),
+        ([5, 7], [7, 8], {8: 10}),
+        ([7, 5], [7, 8], {7: 1.8}),
+        ([7, 8, 5], [7, 8], {}),
+        ([5, 7], [7, 0], {}),
+        ([5], [0, 0], {}),
+    ],
+)
+def test_a_keywords_next_token_is_favoured_until_it_is_written(line, keyword, favoured):
+    arrays = np.array([keyword]), np.array([line + [0] * (5 - len(line))]), np.array(len(line))
+    (bonus,) = toward_keyword(jax.numpy.zeros((1, 9)), *arrays).tolist()
+    assert {i: x for i, x in enumerate(bonus) if x} == pytest.approx(favoured)
 
 
 def test_a_plan_holds_no_punctuation():

@@ -1,6 +1,7 @@
 """Corrections for what a low temperature does to stories.
 
-It starves rare words, ends sentences early, and gives every hero the same few names.
+It starves rare words, ends sentences early, and gives every hero the same few names. It also
+drops a keyword that is not the likeliest word anywhere.
 """
 
 import jax
@@ -11,9 +12,10 @@ from jaxtyping import Array, Bool, Float, Int, Key
 
 from storyvae.spec.decoding import Decoding
 from storyvae.text.tokenizers.interface import Tokenizer
-from storyvae.types import EOS
+from storyvae.types import EOS, PAD
 
 _COMMON_WORDS = 100  # These hold the grammar together, and get no bonus.
+_KEYWORD_BONUS, _FOR_EACH_TOKEN, _TO_FINISH_IT = 1.0, 0.4, 10.0  # Nats.
 
 
 @struct.dataclass
@@ -66,6 +68,23 @@ class LogitBias:
         name = jnp.asarray(self.names)[jax.vmap(jax.random.categorical)(keys, odds)]
         is_new = _holds(self.names, word) & ~_holds(story, word)
         return jnp.where(is_new & (self.name_temperature > 0), name, word)
+
+
+def toward_keyword(
+    logits: Float[Array, "B V"],
+    keyword: Int[Array, "B K"],
+    line: Int[Array, "B T"],
+    t: Int[Array, ""],
+) -> Float[Array, "B V"]:
+    """Favours the keyword's next token, the more the longer `line` has gone without it."""
+    (rows, size), starts = keyword.shape, jnp.arange(line.shape[1])
+    windows = jnp.pad(line, ((0, 0), (0, size)))[:, starts[:, None] + jnp.arange(size)]
+    matched = jnp.cumprod((windows == keyword[:, None]) & (windows != PAD), 2).sum(2)
+    is_written = matched.max(1) == (keyword != PAD).sum(1)
+    begun = jnp.where(starts + matched == t, matched, 0).max(1)
+    bonus = jnp.where(begun > 0, _TO_FINISH_IT, _KEYWORD_BONUS + _FOR_EACH_TOKEN * t)
+    token = keyword[jnp.arange(rows), jnp.minimum(begun, size - 1)]
+    return logits.at[jnp.arange(rows), token].add(jnp.where(is_written | (t == 0), 0, bonus))
 
 
 def _holds(words: Int[Array | np.ndarray, "*B N"], word: Int[Array, " B"]) -> Bool[Array, " B"]:

@@ -142,6 +142,7 @@ def write_stories(
         now = story._replace(state=state, ended=story.ended | (limit < 1))
         if traits.plan_inline and sampler.plan:
             now = write_keyword(now, index, constraints)
+            constraints = constraints._replace(keyword=without_eos(prompts.plan[:, index]))
         elif traits.plan_inline:  # The EOS that a keyword would have followed.
             now = now._replace(state=bound().step(state, jnp.full(rows, EOS), context)[0])
         ended = now.ended

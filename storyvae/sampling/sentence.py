@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, Key
 
+from storyvae.sampling.logit_bias import toward_keyword
 from storyvae.sampling.token_sampler import TokenSampler
 from storyvae.types import EOS, PAD, PyTree
 
@@ -31,6 +32,7 @@ class SentenceConstraints(NamedTuple):
     given: Int[Array, "B T"]  # A line to copy, or padding.
     limit: Int[Array, " B"]  # The most words.
     may_be_empty: Bool[Array, " B"]  # An empty sentence ends the story.
+    keyword: Int[Array, "B K"] | None = None  # One that was asked for, or padding.
 
 
 class SamplingState(NamedTuple):
@@ -50,6 +52,15 @@ def write_sentence(
     end = write(decoder, sampler, constraints, start)
     ends = jnp.arange(len(end.line)), ((end.line != PAD) & (end.line != EOS)).sum(1)
     return end._replace(line=end.line.at[ends].set(jnp.where(start.word == PAD, PAD, EOS)))
+
+
+def _step(
+    decoder: Decoder, constraints: SentenceConstraints, now: SamplingState, t: Int[Array, ""]
+) -> tuple[PyTree, Float[Array, "B V"]]:
+    state, logits = decoder.step(now.state, now.word, constraints.context)
+    if constraints.keyword is None:
+        return state, logits
+    return state, toward_keyword(logits, constraints.keyword, now.line, t)
 
 
 def _forced(
@@ -81,7 +92,7 @@ def _write_in_stages(
         constraints: SentenceConstraints, carry: tuple[Array, SamplingState]
     ) -> tuple[Array, SamplingState]:
         t, now = carry
-        state, logits = decoder.step(now.state, now.word, constraints.context)
+        state, logits = _step(decoder, constraints, now, t)
         keys = jax.vmap(jax.random.fold_in, (0, None))(constraints.keys, t + 1)
         may_end = jnp.where(t == 0, constraints.may_be_empty, t >= sampler.min_tokens)
         forced = _forced(constraints, now, t)
@@ -116,7 +127,7 @@ def _search(
 
     def grow(carry: tuple[Array, Array, SamplingState]) -> tuple[Array, Array, SamplingState]:
         t, scores, now = carry
-        state, logits = decoder.step(now.state, now.word, constraints.context)
+        state, logits = _step(decoder, constraints, now, t)
         ids, forced = jnp.arange(logits.shape[1]), _forced(constraints, now, t)
         # No sentence could beat an empty one, so the story ends only as a greedy one would.
         ends_story = constraints.may_be_empty & (logits[:, EOS] >= logits[:, EOS:].max(1))
