@@ -29,6 +29,7 @@ from storyvae.spec.checks import MAX_LINE_TOKENS, MAX_SENTENCES
 from storyvae.spec.decoding import check_kind
 
 _MOVE_TEMPERATURE = 0.5
+_GUIDANCE = 1.5  # Training's z is half noise, and a mean has none. More breaks the grammar.
 _COUPLED_OPTIONS = {"temperature", "min_tokens", "max_tokens"}
 
 
@@ -167,7 +168,9 @@ class LatentMethods(WritingMethods):
         plan = not self._description.spec.traits.plan_inline  # A keyword would pin its sentence.
         given = [x if plan else x._replace(plan=[]) for x in _interleaved(old, new)]
         zs = _interleaved(means, moved)
-        written = [*fill_gaps(self._generator, given, zs, decoding, seed, plan, coupled=True)][1::2]
+        written = [*fill_gaps(self._generator, given, zs, decoding, seed, plan=plan, coupled=True)][
+            1::2
+        ]
         if not plan:
             written = [x._replace(plan=self._encode.plan_of(x.title, x.lines)) for x in written]
         return one_or_all(story, [*map(self._retold, stories, old, written)])
@@ -189,7 +192,7 @@ class LatentMethods(WritingMethods):
         decoding = self._decoding(seed, options, DecodingOptions).decoding
         if self._description.spec.traits.plan_inline and not decoding.temperature:
             decoding = dataclasses.replace(decoding, plan_temperature=0.0)
-        written = fill_gaps(self._generator, given, zs, decoding, seed)
+        written = fill_gaps(self._generator, given, zs, decoding, seed, guidance=_GUIDANCE)
         return [*map(self._retold, stories, given, written)]
 
 

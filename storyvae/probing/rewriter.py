@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -27,18 +28,17 @@ def fill_gaps(
     latents: Sequence[Float[np.ndarray, "S Z"]] | None,
     decoding: Decoding,
     seed: int,
-    plan: bool = True,
-    coupled: bool = False,
+    **settings: Any,
 ) -> Iterator[EncodedStory]:
     """A gap is an empty line or keyword, or NaN in a latent.
 
-    If `coupled`, the stories come in pairs, and the second is a counterfactual of the first.
+    `settings` change the `TokenSampler`. If it is coupled, the stories come in pairs.
     """
     spec, tokenizer, *_ = generator.description
-    sampler = dataclasses.replace(TokenSampler.of(decoding, tokenizer), plan=plan, coupled=coupled)
+    sampler = dataclasses.replace(TokenSampler.of(decoding, tokenizer), **settings)
     counts = [padded_count(len(story.lines), generator.description) for story in stories]
     at_once = min(_SENTENCES_AT_ONCE, spec.traits.batch_tokens // (decoding.max_tokens + 1))
-    for run, size in batches(counts, at_once, 1 + coupled):
+    for run, size in batches(counts, at_once, 1 + sampler.coupled):
         some, count = stories[run], counts[run.start]
         ended = [s._replace(lines=[*s.lines, *[[EOS]] * (count - len(s.lines))]) for s in some]
         indices = [(seed, i, _SAMPLE) for i in range(run.start, run.stop)]

@@ -131,6 +131,7 @@ def write_stories(
 
     def write_next(story: _Carry, index: Int[Array, ""]) -> tuple[_Carry, Int[Array, "B T"]]:
         latent = latent_input(prompts, index, traits.latent_size, sampler.latent_temperature)
+        latent = latent._replace(guidance=sampler.guidance)
         state, context = bound().begin_sentence(story.state, index, latent)
 
         given, left = prompts.lines[:, index], max_length - lengths_of(story.words) - index - 1

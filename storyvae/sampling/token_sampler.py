@@ -36,6 +36,7 @@ class TokenSampler:
     beam_size: int = struct.field(pytree_node=False)
     plan: bool = struct.field(pytree_node=False, default=True)
     coupled: bool = struct.field(pytree_node=False, default=False)  # See `counterfactual`.
+    guidance: float = 1.0  # As in `LatentInput`.
 
     @classmethod
     def of(cls, d: Decoding, tokenizer: Tokenizer, open_ended: bool = False) -> "TokenSampler":

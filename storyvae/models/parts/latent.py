@@ -20,6 +20,7 @@ class LatentInput(NamedTuple):
     keys: Key[Array, " B"]
     given: Float[Array, "B Z"] | None = None  # Where it is not NaN, z itself.
     shift: Float[Array, "B Z"] | None = None  # Added to a z that is drawn.
+    guidance: Float[Array, ""] | float = 1.0  # Scales a residual latent's effect on the logits.
 
 
 class LatentOutput(NamedTuple):

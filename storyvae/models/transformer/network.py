@@ -200,7 +200,7 @@ class TransformerNetwork(Network):
     ) -> tuple[TransformerState, TransformerContext]:
         z = self.latent.sample(c := _normalized(story.hidden), latent)
         if self.is_residual:
-            z -= self.latent.prior(c).moments().mean
+            z = latent.guidance * (z - self.latent.prior(c).moments().mean)
         marker = marker_of(index, story.counts, self.spec.open_ended)
         context = TransformerContext(marker, z, self._memory(story.cache))
         if not self.spec.plan:  # Else the keyword's first step reads the EOS.
