@@ -75,7 +75,7 @@ class WritingMethods:
     ) -> Any:
         """Writes each sentence that is `None`, or "___" in plain text.
 
-        Of `best_of` drafts, it keeps the one under which the later sentences are likeliest. It
+        Of `best_of` drafts, it keeps the one that best fits the sentences around it. It
         takes a `Story`, a list of them, or one story's text or sentences with its `title`. It
         follows a story's `plan`, in which "" leaves a keyword to the model.
         """

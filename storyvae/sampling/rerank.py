@@ -56,7 +56,8 @@ class Reranker:
         """The index of the best in every run of `each` drafts, which were written from `given`.
 
         That is the likeliest, less a nat for each token that it repeats, since repeats are likely.
-        Where given sentences follow a gap, it is the one that makes them likeliest.
+        Where several given sentences follow a gap, it is the one that makes them likeliest. For an
+        ending alone, that would pick the draft that says it twice.
         """
         merits = []
         for asked, draft, each_sentence in zip(
@@ -64,7 +65,7 @@ class Reranker:
         ):
             tokens = [token for line in draft.lines for token in line if token != EOS]
             merit = (each_sentence.sum() - len(tokens) + len(set(tokens))) / len(each_sentence)
-            if later := _after_a_gap(asked):
+            if len(later := _after_a_gap(asked)) > 1:
                 merit = each_sentence[later].sum()
             merits.append((-self._missing_keywords(asked, draft), merit))
         runs = (range(i, i + each) for i in range(0, len(drafts), each))
