@@ -36,7 +36,7 @@ _STORIES = flags.DEFINE_string("stories", None, "Real stories of five sentences.
 _COUNT = flags.DEFINE_integer("count", 100, "How many of them, from the first.", 2)
 _OUT = flags.DEFINE_string("out", None, "A folder for the story files.", required=True)
 _ONLY = flags.DEFINE_list("only", [*CONTROLS], "The controls to measure.")
-_AMOUNT = flags.DEFINE_float("amount", 12, "Scales the difference between happy and sad.")
+_AMOUNT = flags.DEFINE_float("amount", 12, "Scales each direction.")
 _PRECISION = flags.DEFINE_string("precision", "float32", "Of the matrix products.")
 
 Figures = Iterator[tuple[str, float | list[float]]]
@@ -149,9 +149,7 @@ class Controls:
             self._direction("present", "past"),
             self.model.direction(by_length[-50:], by_length[:50]),
         )
-        present, longer = (
-            self.model.move(self.stories, x, _AMOUNT.value / 4, index=-1) for x in ways
-        )
+        present, longer = (self.model.move(self.stories, x, _AMOUNT.value, index=-1) for x in ways)
         before, after, longer = (
             [x.sentences[-1] for x in own]
             for own in (self.stories, self._keep("present", present), self._keep("longer", longer))
