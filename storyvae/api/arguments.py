@@ -88,6 +88,14 @@ def one_or_all(argument: Any, results: list[Any]) -> Any:
     return results[0] if isinstance(argument, StoryLike) else results
 
 
+def as_index(index: Any, count: int) -> int:
+    """Of one of `count` sentences, from 0. A negative one counts from the end."""
+    check_kind("index", index, int)
+    if not -count <= index < count:
+        raise UserError(f"the story has no sentence {index}; give 0 to {count - 1}.")
+    return index % count
+
+
 def as_numbers(name: str, value: Any) -> np.ndarray:
     try:
         array = np.asarray(value, float)

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from storyvae.api.arguments import (
     DecodingOptions,
     StoryLike,
+    as_index,
     as_list,
     as_numbers,
     as_stories,
@@ -26,7 +27,6 @@ from storyvae.probing.scorer import score_stories
 from storyvae.probing.scores import StoryScores
 from storyvae.sampling.encoding import EncodedStory
 from storyvae.spec.checks import MAX_LINE_TOKENS, MAX_SENTENCES
-from storyvae.spec.decoding import check_kind
 
 _MOVE_TEMPERATURE = 0.5
 _GUIDANCE = 1.5  # Training's z is half noise, and a mean has none. More breaks the grammar.
@@ -146,10 +146,7 @@ class LatentMethods(WritingMethods):
             means.append(z := scores.posterior.mean)
             step = self._step(direction, amount, z.shape)
             if index is not None:
-                check_kind("index", index, int)
-                if not -len(z) <= index < len(z):
-                    raise UserError(f"the story has no sentence {index}; give 0 to {len(z) - 1}.")
-                step = step * np.eye(len(z))[index][:, None]
+                step = step * np.eye(len(z))[as_index(index, len(z))][:, None]
             moved.append(z + step)
         old = [*map(self._encode, stories)]
         kept = [0 if index is None else index % len(x.lines) for x in old]

@@ -14,6 +14,7 @@ from storyvae.api.arguments import (
     FillOptions,
     GenerateOptions,
     StoryLike,
+    as_index,
     as_keywords,
     as_list,
     as_numbers,
@@ -110,10 +111,8 @@ class WritingMethods:
 
         It keeps its keyword, unless it is given another, or "" for the planner to choose.
         """
-        check_kind("index", index, int)
         given = self._encode(story := as_story(story))
-        if not -(count := len(given.lines)) <= index < count:
-            raise UserError(f"the story has no sentence {index}; give 0 to {count - 1}.")
+        index = as_index(index, len(given.lines))
         lines, plan = [*given.lines], [*given.plan]
         lines[index] = []
         if keyword is not None:
