@@ -127,7 +127,8 @@ def test_cached_steps_equal_teacher_forcing_with_an_ending_given(base, generator
 
 def test_every_weight_learns_and_the_frozen_softmax_gives_the_plain_gradient(base):
     generator = with_z_in_the_inputs(base)
-    spec, frozen = generator.model.spec, {"base": generator.params["base"]}
+    spec = generator.model.spec
+    frozen = spec.frozen_params("float32", training=True)
     batch = forced_batch(generator.description, [StoryEncoder(generator.description)(STORY)], 2, 3)
 
     def gradient(execution):
@@ -144,6 +145,28 @@ def test_every_weight_learns_and_the_frozen_softmax_gives_the_plain_gradient(bas
     )
     for (path, a), b in zip(jax.tree.leaves_with_path(fast), jax.tree.leaves(plain), strict=True):
         assert 0 <= np.linalg.norm(a - b) < 1e-2 * np.linalg.norm(b), path
+
+
+def test_a_merged_adapter_scores_as_one_beside_the_base_does(base):
+    merged = generator_of(base)
+    spec = merged.model.spec
+    apart = random_params(spec, 0.1) | spec.frozen_params("float32", training=True)
+    scores = (
+        StoryModel(x).score(STORY).log_likelihood
+        for x in (merged, Generator(merged.description, apart, PLAIN))
+    )
+    assert "lora" not in merged.params
+    np.testing.assert_allclose(*scores, rtol=1e-4)
+
+
+def test_a_batch_that_shrinks_writes_what_one_row_does(base):
+    generator = generator_of(base)
+    own = generator.params["base"]
+    brief = generator.params | {"base": own | {"bias": own["bias"].at[EOS].set(8)}}
+    model = StoryModel(Generator(generator.description, brief, PLAIN))
+    stories = model.generate_many(["A"], samples=32, batch_size=32)
+    assert stories == model.generate_many(["A"], samples=32, batch_size=1)
+    assert len({len(story.sentences[0]) for story in stories}) > 5
 
 
 def test_a_bfloat16_cache_attends_as_plain_attention_does_to_the_rounded_tokens():

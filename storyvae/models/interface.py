@@ -31,7 +31,7 @@ class Traits(NamedTuple):
     one_pass: bool = False  # The decoder runs on through sentence ends, so a story is one line.
     max_length: int = sys.maxsize  # Of a story, in tokens.
     traceable: bool = False  # It has `attention_weights`.
-    has_kv_cache: bool = False  # Its state holds every token, and is too large to copy.
+    has_kv_cache: bool = False  # Its state holds every token.
     sentence_overhead: int = 0  # If it packs a story into one sequence: tokens added to a sentence.
     batch_tokens: int = sys.maxsize  # The most tokens written at once, by default.
 

@@ -37,6 +37,8 @@ def matmul(
 
     Unlike plain autodiff, it keeps `precision` in the backward products too.
     """
+    if len(x) == 1 and precision == "bfloat16":  # A CPU's fast kernel needs two rows.
+        return contract(f"ni,{axes}->no", jnp.tile(x, (2, 1)), kernel, precision)[:1]
     return contract(f"ni,{axes}->no", x, kernel, precision)
 
 

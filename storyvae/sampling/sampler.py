@@ -107,8 +107,10 @@ def write_stories(
         return model.bind({"params": params})
 
     def decoder(step: Callable[..., tuple[PyTree, Array]]) -> Decoder:
-        keeps_rows = traits.has_kv_cache or sampler.coupled
-        return Decoder(lambda *x: step(bound(), *x), traits.one_pass or keeps_rows, not keeps_rows)
+        reads_all = traits.one_pass or traits.has_kv_cache or sampler.coupled
+        # Each size compiles the step again, and a pretrained decoder's is large.
+        factors = () if sampler.coupled else (4,) if traits.has_kv_cache else (2, 4, 8)
+        return Decoder(lambda *x: step(bound(), *x), reads_all, factors)
 
     def write_keyword(story: _Carry, index: Array, sentence: SentenceConstraints) -> _Carry:
         """It is written as a short sentence is. An empty one ends an open-ended story."""

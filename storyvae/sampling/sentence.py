@@ -13,7 +13,7 @@ from storyvae.sampling.logit_bias import toward_keyword
 from storyvae.sampling.token_sampler import TokenSampler
 from storyvae.types import EOS, PAD, PyTree
 
-_SMALLEST_STAGE, _MOST_STAGES = 8, 4
+_SMALLEST_STAGE = 8
 
 
 class Decoder(NamedTuple):
@@ -21,7 +21,7 @@ class Decoder(NamedTuple):
 
     step: Callable[[PyTree, Int[Array, " B"], PyTree], tuple[PyTree, Float[Array, "B V"]]]
     reads_all: bool  # Its state goes on to the next sentence, so it must read every word.
-    may_shrink: bool  # Its state is small enough to copy into a smaller batch.
+    shrinks_by: tuple[int, ...]  # The factors by which a batch may shrink as its rows end.
 
 
 class SentenceConstraints(NamedTuple):
@@ -86,7 +86,7 @@ def _extend(
 def _write_in_stages(
     decoder: Decoder, sampler: TokenSampler, constraints: SentenceConstraints, whole: SamplingState
 ) -> SamplingState:
-    """When half the rows are done, the rest go on in a batch half the size."""
+    """When enough rows are done, the rest go on in a smaller batch."""
 
     def write_word(
         constraints: SentenceConstraints, carry: tuple[Array, SamplingState]
@@ -107,8 +107,7 @@ def _write_in_stages(
         return (carry[1].word != PAD).sum() > next_size
 
     t, count = jnp.asarray(0), len(whole.word)
-    sizes = [count >> i for i in range(_MOST_STAGES) if i == 0 or count >> i >= _SMALLEST_STAGE]
-    sizes = sizes if decoder.may_shrink else sizes[:1]
+    sizes = [count, *(count // x for x in decoder.shrinks_by if count // x >= _SMALLEST_STAGE)]
     for size, next_size in zip(sizes, [*sizes[1:], 0], strict=True):
         rows = slice(None) if size == count else jnp.argsort(whole.word == PAD, stable=True)[:size]
         part, own_constraints = _take((whole, constraints), rows)

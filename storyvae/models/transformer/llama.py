@@ -21,6 +21,7 @@ from storyvae.spec.execution import Execution
 from storyvae.types import Params, PyTree
 
 _LONG_SEQUENCE = 256
+_LORA_ALPHA = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +47,30 @@ class LlamaConfig:
             "gate_up": (2 * self.mlp_size, self.size),
             "down": (self.size, self.mlp_size),
         }
+
+
+def scaled(lora: Params) -> Params:
+    """The factors as they are stored, with LoRA's alpha over the rank multiplied in."""
+    return {k: x * (_LORA_ALPHA / x.shape[1]) if k.endswith("_b") else x for k, x in lora.items()}
+
+
+def merged(layers: list[Params], lora: Params) -> list[Params]:
+    """Each matrix with its low-rank factors added in. It takes over the old one's memory."""
+
+    def matrix(i: int, name: str, x: Array) -> Array:
+        return _add_product(x, lora[f"{name}_a"][i], lora[f"{name}_b"][i])
+
+    return [
+        {name: matrix(i, name, x) if x.ndim == 2 else x for name, x in layer.items()}
+        for i, layer in enumerate(layers)
+    ]
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _add_product(
+    x: Float[Array, "O I"], a: Float[Array, "I R"], b: Float[Array, "R O"]
+) -> Float[Array, "O I"]:
+    return (x + contract("ir,ro->oi", a, b, "float32")).astype(x.dtype)
 
 
 def empty_kv_cache(
@@ -98,6 +123,7 @@ def _weights_of(i: int, base: Params, lora: Params) -> tuple[Params, Params]:
     return own(base["layers"]), own(lora)
 
 
+@functools.partial(jax.jit, static_argnums=(0, 1))  # So that it is traced once for all layers.
 def _layer(
     config: LlamaConfig,
     execution: Execution,

@@ -32,7 +32,6 @@ from storyvae.nn.softmax import FrozenOutputLayer
 from storyvae.types import EOS, PAD, Params
 
 _FEATURE_NORM = 8.0  # Of what the parts read, whatever the base's own scale.
-_LORA_ALPHA = 8
 _GAIN_RATE = 20  # So that a short run at LoRA's learning rate can settle z's gain.
 
 
@@ -66,8 +65,8 @@ class Lora(nn.Module):
         for name, (outputs, inputs) in self.config.matrices().items():
             a = self.param(f"{name}_a", scaled_init(1.0, inputs), (layers, inputs, self.rank))
             b = self.param(f"{name}_b", nn.zeros, (layers, self.rank, outputs))
-            factors |= {f"{name}_a": a, f"{name}_b": b * (_LORA_ALPHA / self.rank)}
-        return factors
+            factors |= {f"{name}_a": a, f"{name}_b": b}
+        return llama.scaled(factors)
 
 
 class TransformerNetwork(Network):
@@ -120,7 +119,7 @@ class TransformerNetwork(Network):
         inputs += jnp.pad(z_in, ((0, 0), (1, 0), (0, 0)))[rows, tokens.sentences]
         if dropout:
             inputs = HashedDropout.from_keys(dropout.units, dropout.stream(1))(inputs)
-        lora = self.lora()
+        lora = self._lora()
         hidden = inputs  # Making the first weights needs shapes alone, so it does without the base.
         if not self.is_initializing():
             hidden = llama.forward(self.config, self.execution.precision, base, lora, inputs)
@@ -188,7 +187,7 @@ class TransformerNetwork(Network):
             self._first_queue(given.title),
             jnp.zeros((rows, self.spec.latent_size)),
         )
-        inputs, lora = self._embed(tokens.ids, tokens.markers), self.lora()
+        inputs, lora = self._embed(tokens.ids, tokens.markers), self._lora()
 
         def prefill(t: Array, state: TransformerState) -> TransformerState:
             return self._read(state, inputs[:, t], tokens.ids[:, t], lora)
@@ -212,7 +211,7 @@ class TransformerNetwork(Network):
     ) -> tuple[TransformerState, Logits]:
         inputs = self._embed(token, jnp.where(token == EOS, context.marker, NO_MARKER))
         z_in, z_out = self._project(context.z)
-        state = self._read(state, inputs + z_in, token, self.lora())
+        state = self._read(state, inputs + z_in, token, self._lora())
         if self.is_residual:
             vector = self._token_vectors(token)
             remaining = residual.remaining_after(state.remaining, context.z, token, vector)
@@ -269,6 +268,10 @@ class TransformerNetwork(Network):
             components = jnp.zeros((self.config.size, self.spec.latent_size))
             return rows | {"embedding": table, "bias": table[:, 0], "components": components}
         return self.get_variable("params", "base")
+
+    def _lora(self) -> Params:
+        """None is left once `for_inference` has merged it into the base."""
+        return self.lora() if self.is_initializing() or self.has_variable("params", "lora") else {}
 
     @property
     def _output(self) -> FrozenOutputLayer:

@@ -10,6 +10,7 @@ from jaxtyping import Float
 from storyvae.errors import UserError
 from storyvae.models import priors
 from storyvae.models.interface import NetworkSpec, Traits
+from storyvae.models.transformer import llama
 from storyvae.models.transformer.base import (
     base_checksum,
     read_llama_config,
@@ -108,4 +109,8 @@ class TransformerSpec(NetworkSpec):
         return {"base": base}
 
     def for_inference(self, params: Params, precision: str) -> Params:
-        return params if "base" in params else params | self.frozen_params(precision, False)
+        if "base" in params:  # A run's own, which keep their form.
+            return params
+        base = self.frozen_params(precision, False)["base"]
+        base["layers"] = llama.merged(base["layers"], llama.scaled(params["lora"]))
+        return {name: x for name, x in params.items() if name != "lora"} | {"base": base}
