@@ -66,6 +66,7 @@ _TRAIN = {
     "negatives": (0, 700, 0),
     "log_every": (20, 50, 100),
     "checkpoint_every": (100, 100, 1000),
+    "checkpoint_seconds": (0, 60, 60),
     "validate_every": (100, 450, 2000),
 }
 _CONVOLUTIONAL_TRAIN = {
@@ -174,6 +175,7 @@ def preset_config(preset: str, scale: str) -> ConfigDict:
     # Speed alone. A field left unset takes the platform's default.
     speed = "block_rows", "unroll", "softmax_rows", "softmax_words", "steps_per_dispatch"
     config.execution = {name: config_dict.placeholder(int) for name in speed}
+    config.execution.static_shapes = config_dict.placeholder(bool)
 
     if preset in PRETRAINED:
         config.model = at(scale, _TRANSFORMER) | _TRANSFORMER_PARTS | PRETRAINED[preset]

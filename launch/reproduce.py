@@ -2,6 +2,7 @@
 
     python -m launch.reproduce --data=runs/roc --scale=small [-- TRAIN_FLAG...]
 
+Each run goes through the steps of `storyvae sweep`.
 Run it again to resume. A run whose result file exists is skipped, and a killed one goes on from its
 checkpoint. With no --data, it only rebuilds the page from the result files.
 """
@@ -17,6 +18,7 @@ from absl import app, flags, logging
 from etils import epath
 
 from launch.results_page import BASELINES, RUNS, page
+from storyvae.cli.experiment import CommandRunner, Experiment
 from storyvae.cli.scoring import EMBEDDER, LANGUAGE_MODEL
 from storyvae.configs.presets import SCALES
 from storyvae.errors import UserError
@@ -37,12 +39,6 @@ _STAND_INS = flags.DEFINE_bool("stand_ins", True, "Score fluency and theme. It n
 _LIMIT = flags.DEFINE_integer("limit", 1000, "As in `storyvae evaluate`.", 0)
 
 
-def storyvae(*arguments: str) -> None:
-    print("storyvae", *arguments, flush=True)
-    if status := subprocess.call([sys.executable, "-m", "storyvae", *arguments]):
-        sys.exit(status)  # It has said why.
-
-
 def hardware() -> str:
     """Asked of another process, so that this one never holds an accelerator."""
     program = "import jax; print(jax.device_count(), 'x', jax.devices()[0].device_kind)"
@@ -53,18 +49,12 @@ def hardware() -> str:
 
 def run(name: str, data: str, overrides: list[str]) -> Result:
     preset, *changes = RUNS[name]
-    folder, test = pathlib.Path(_ROOT.value, _SCALE.value, name), f"{data}/test.csv"
-    model, stories, scores = (folder / part for part in ("model", "stories.jsonl", "scores.json"))
-    config = [f"--config={preset},{_SCALE.value}", *changes, *overrides]
-    if not stories.exists():
-        storyvae("train", *config, f"--data={data}", f"--workdir={model}", "--noshow_samples")
-        storyvae("generate", f"--model={model}", f"--titles={test}", f"--out={stories}")
-    storyvae(
-        *("evaluate", f"--stories={stories}", f"--references={test}", f"--data={data}"),
-        *(f"--model={model}", f"--limit={_LIMIT.value}", f"--stand_ins={_STAND_INS.value}"),
-        *(f"--out={scores}", "--overwrite"),
-    )
-    result = Result.read(str(scores), name)
+    config = (f"--config={preset},{_SCALE.value}", *changes, *overrides)
+    workdir = pathlib.Path(_ROOT.value, _SCALE.value, name, "model")
+    experiment = Experiment((*config, "--noshow_samples"), data, str(workdir))
+    scoring = f"--limit={_LIMIT.value}", f"--stand_ins={_STAND_INS.value}"
+    experiment.finish(experiment.steps(f"{data}/test.csv", "float32", scoring), CommandRunner())
+    result = Result.read(experiment.scores, name)
     assert result.training
     seen = result.training["step"] * result.training["train"]["batch_size"]
     result.training |= {"flags": config, "stories_seen": seen, "hardware": hardware()}

@@ -1,16 +1,21 @@
 """The launchers, against mocks that pass their command on as the real ones would."""
 
 import os
+import signal
 import subprocess
+import sys
 
 import pytest
 
-from tests.helpers import ROOT
+from tests.helpers import ROOT, wait_for
 
 AWKWARD = '--title=It\'s $(touch sprung) & `more` "text"'
 MOCKS = {
     "storyvae": 'printf "%s\\n" "$@" >> calls',
-    "srun": 'exec "$@"',
+    "real": f'exec {sys.executable} -m storyvae "$@"',
+    "lasting": "trap 'echo saved; exit 143' TERM; echo started >> calls\n"
+    "for _ in $(seq 600); do sleep 0.1; done",
+    "srun": 'shift; [ "$1" = storyvae ] && shift; exec storyvae "$@"',
     "sbatch": 'echo "$*" > scheduler; for last; do :; done; exec sh -c "${last#--wrap=}"',
     "gcloud": 'echo "$*" > scheduler; for last; do :; done; exec sh -c "${last#--command=}"',
 }
@@ -24,11 +29,12 @@ def shell(tmp_path):
         (tmp_path / "bin" / name).chmod(0o755)
     path = f"{tmp_path / 'bin'}:{os.environ['PATH']}"
 
-    def run(*argv, **env):
+    def run(*argv, wait=True, **env):
         env = {"PATH": path, "TPU": "pod", "ZONE": "z", "NODES": "2", "GPUS": "4"} | env
-        return subprocess.run(
-            argv, cwd=tmp_path, env=env, capture_output=True, text=True, check=False
-        )
+        options = {"cwd": tmp_path, "env": env | {"HOME": str(tmp_path)}, "text": True}
+        if wait:
+            return subprocess.run(argv, capture_output=True, check=False, **options)
+        return subprocess.Popen(argv, stdout=subprocess.PIPE, start_new_session=True, **options)
 
     return run
 
@@ -37,7 +43,7 @@ def shell(tmp_path):
     ("name", "asks"),
     [
         ("local", None),
-        ("slurm", "--nodes=2 --ntasks-per-node=4 --gpus-per-node=4"),
+        ("slurm", "--nodes=2 --ntasks-per-node=4 --gpus-per-node=4 --cpus-per-task=8"),
         ("tpu", "ssh pod --zone=z --worker=all"),
     ],
 )
@@ -57,24 +63,33 @@ def test_arguments_arrive_unchanged_and_a_dry_run_prints_the_same_command(
     assert shell(script).stderr.startswith("usage:")
 
 
-def test_a_sweep_gives_each_preset_and_seed_its_own_workdir(shell, tmp_path):
-    script, env = (
-        ROOT / "launch" / "sweep.sh",
-        {"PRESETS": "cvae as2s", "SEEDS": "3 4", "VIA": "slurm"},
-    )
-    assert shell(script, "--dry-run", "data", "gs://b/", **env).stdout.count("sbatch") == 4
-    assert not (tmp_path / "calls").exists()
-    assert shell(script, "data", "gs://b/", "--config.train.steps=9", **env).returncode == 0
-    calls = (tmp_path / "calls").read_text().split("train\n")[1:]
-    assert [call.split() for call in calls] == [
-        [
-            f"--config={p},small",
-            f"--config.train.seed={s}",
-            "--data=data",
-            f"--workdir=gs://b/{p}-small-{s}",
-            "--config.train.steps=9",
-            "--distributed",
-        ]
-        for p in ("cvae", "as2s")
-        for s in (3, 4)
+def test_a_sweep_on_slurm_is_an_array_with_a_task_for_each_run(shell, tmp_path):
+    env = {"PRESETS": "cvae as2s", "SEEDS": "3 4", "VIA": "slurm", "STORYVAE": "real"}
+    command = ROOT / "launch" / "sweep.sh", "data", "gs://b/", "--config.train.steps=9"
+    assert shell(*command, SLURM_ARRAY_TASK_ID="2", **env).returncode == 0
+    assert "--cpus-per-task=8 --array=0-3 " in (tmp_path / "scheduler").read_text()
+    assert (tmp_path / "calls").read_text().split()[3:] == [
+        "train",
+        "--config=as2s,small",
+        "--config.train.seed=3",
+        "--config.train.steps=9",
+        "--data=data",
+        "--workdir=gs://b/as2s-small-3",
+        "--distributed",
     ]
+
+
+def test_a_tpu_job_outlives_its_connection_runs_once_and_can_be_stopped(shell, tmp_path):
+    script, env = ROOT / "launch" / "tpu.sh", {"STORYVAE": "lasting"}
+    connect = shell(script, "--dry-run", "train", **env).stdout
+    first = shell("sh", "-c", connect, wait=False)
+    wait_for((tmp_path / "calls").exists, first)
+    os.killpg(first.pid, signal.SIGHUP)
+    first.communicate()
+
+    again = shell("sh", "-c", connect, wait=False)
+    other = shell(script, "train", **env)
+    assert (other.returncode, "another job holds" in other.stdout) == (1, True)
+    assert shell(script, "stop").returncode == 0
+    assert (again.communicate()[0], again.returncode) == ("saved\n", 143)
+    assert (tmp_path / "calls").read_text() == "started\n"

@@ -10,7 +10,7 @@ from storyvae.models.registry import FAMILIES
 from tests.helpers import ROOT
 
 LAYERS = [
-    {"errors", "types", "version"},
+    {"configs", "errors", "types", "version"},
     {"spec"},
     {"text", "metrics"},
     {"nn", "runtime"},
@@ -33,7 +33,7 @@ DOORS = {
     "matplotlib": ("evaluation/plots.py", "evaluation/report.py"),
     "torch": "evaluation/stand_ins.py",
     "transformers": "evaluation/stand_ins.py",
-    "huggingface_hub": "models/transformer/base.py",
+    "huggingface_hub": ("models/transformer/base.py", "storage/hub.py"),
     "orbax": "storage/checkpoints.py",
     "tensorflow_datasets": ("data/builders.py", "data/datasets.py"),
 }

@@ -1,3 +1,5 @@
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -22,16 +24,17 @@ def value_and_gradients(execution, candidates=None, scale=1):
     return jax.jit(jax.value_and_grad(loss, (0, 1)))(LAYER, STATES)
 
 
-@pytest.mark.parametrize("scale", [1, 100])
-def test_tiles_match_optax_even_with_huge_logits(scale):
+@pytest.mark.parametrize(("scale", "static"), [(1, False), (100, False), (1, True)])
+def test_tiles_match_optax_even_with_huge_logits(scale, static):
     def loss(layer, states):
         logits = scale * states @ layer.table.T + layer.bias
         each = optax.softmax_cross_entropy_with_integer_labels(logits, TARGETS[:, 0])
         return jnp.sum(each * (TARGETS[:, 0] > 0))
 
+    tiled = dataclasses.replace(FAST, static_shapes=static)
     expected = jax.jit(jax.value_and_grad(loss, (0, 1)))(LAYER, STATES)
     assert_trees_close(
-        value_and_gradients(FAST, scale=scale), expected, rtol=1e-4, atol=1e-4 * scale**1.5
+        value_and_gradients(tiled, scale=scale), expected, rtol=1e-4, atol=1e-4 * scale**1.5
     )
 
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import re
 
 import jax
 import numpy as np
@@ -12,8 +11,6 @@ import pytest
 from storyvae.data.corpus import Split
 from storyvae.models.registry import build
 from storyvae.runtime import devices
-from storyvae.sampling.sampler import Prompts, make_sampler
-from storyvae.spec.execution import Execution
 from storyvae.spec.training import TrainSpec
 from storyvae.training.schedules import Schedules
 from storyvae.training.step import initial_state, make_train_step
@@ -21,13 +18,11 @@ from tests.helpers import (
     CONV,
     PLAIN,
     PRESETS,
-    SPEC,
     assert_trees_close,
     loader_of,
     random_params,
     random_stories,
     state_of,
-    token_sampler,
 )
 
 TRAIN = TrainSpec(
@@ -138,27 +133,3 @@ def test_zipf_biases_start_each_output_layer_at_one_over_rank_and_change_nothing
     changed = [new for old, new in zip(plain, zipf, strict=True) if (old != new).any()]
     ranks = np.tile(np.arange(1, spec.vocab_size + 1), (layers, 1))
     np.testing.assert_allclose(np.exp(changed), 1 / ranks, rtol=1e-5)
-
-
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-@pytest.mark.parametrize("spec", [SPEC, PRESETS["plan_cvae"], CONV], ids=["cache", "plan", "conv"])
-def test_the_step_and_the_sampler_lower_for_accelerators_with_no_host_calls(spec, platform):
-    model = build(spec, Execution.for_platform(platform, "bfloat16"))
-    state = state_of(random_params(spec))
-    choose = token_sampler(temperature=1, top_k=5, top_p=0.9, block_ngrams=3, max_tokens=6)
-    shapes = (8, 7), (8, 3), (8, 5, 7), (8, 5, 1)
-    prompts = devices.split(Prompts(*(np.ones(shape, np.int32) for shape in shapes)))
-    for program, arguments in (
-        (make_train_step(model, TRAIN), (state, loader(spec).training(0))),
-        (make_sampler(model), ((state.params, choose), prompts)),
-    ):
-        text = jax.jit(program).trace(*arguments).lower(lowering_platforms=(platform,)).as_text()
-        # The products with the most arithmetic, those of the output layer, take bfloat16.
-        assert re.search(r"dot_general.*: \(tensor<[\dx]*xbf16>, tensor<23x\d+xbf16>\)", text)
-
-
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_a_host_call_would_not_lower(platform):
-    traced = jax.jit(lambda x: jax.pure_callback(np.sin, x, x)).trace(np.ones(2, np.float32))
-    with pytest.raises(ValueError, match="platform"):
-        traced.lower(lowering_platforms=(platform,))

@@ -302,7 +302,7 @@ def test_a_run_trains_resumes_exports_and_notices_another_base(cli, refused, bas
     cli(*flags, "--config.train.steps=20")
     assert "Resuming from step 20" in cli(*flags, "--config.train.steps=400")
     cli("export", f"--model={run}", f"--out={export}")
-    assert sorted(path.name for path in export.iterdir()) == ["model.json", "weights.npz"]
+    assert {path.name for path in export.iterdir()} == {"README.md", "model.json", "weights.npz"}
     assert not any(name.startswith("base") for name in np.load(export / "weights.npz"))
     out = cli(
         "generate",

@@ -49,7 +49,7 @@ class StoryModel(LatentMethods):
 
 
 def load(path: str | os.PathLike[str] | None = None, *, precision: str = "float32") -> StoryModel:
-    """Opens "smol-360m", "smol-1.7b", an export, or a workdir at its best checkpoint.
+    """Opens "smol-360m", "smol-1.7b", "hf://OWNER/NAME", an export, or a workdir.
 
     The first two download their base once. The default is the embedded model, which needs nothing.
     """

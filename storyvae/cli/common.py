@@ -69,10 +69,9 @@ def define_hosts(values: flags.FlagValues) -> None:
 
 
 def start_jax(values: flags.FlagValues) -> None:
-    """Turns on the compilation cache, and joins the other hosts if there are any."""
+    """Joins the other hosts if there are any, and turns on the compilation cache."""
     import jax
 
-    startup.cache_compiled_programs()
     jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
     by_hand = values.coordinator, values.num_processes, values.process_id
     if any(value is not None for value in by_hand):
@@ -85,10 +84,12 @@ def start_jax(values: flags.FlagValues) -> None:
                 "give --coordinator=HOST:PORT, --num_processes=N and --process_id from 0 to "
                 "N-1 together."
             )
+        # JAX listens on every interface, which a host behind NAT needs and loopback does not.
+        is_loopback = values.coordinator.lower().startswith(("127.", "localhost:", "[::1]:"))
         jax.distributed.initialize(
             *by_hand,
             cluster_detection_method="deactivate",
-            coordinator_bind_address=values.coordinator,
+            coordinator_bind_address=values.coordinator if is_loopback else None,
         )
     elif values.distributed:
         try:
@@ -98,3 +99,4 @@ def start_jax(values: flags.FlagValues) -> None:
                 "--distributed found no Slurm job or TPU pod; give --coordinator, "
                 "--num_processes and --process_id."
             ) from None
+    startup.cache_compiled_programs()

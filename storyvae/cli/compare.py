@@ -12,16 +12,12 @@ from storyvae.cli import common, scoring
 from storyvae.errors import UserError
 from storyvae.storage import files
 
-_FORMATS = "terminal", "markdown", "csv", "latex"
-
 
 def define_flags(values: flags.FlagValues) -> None:
     scoring.define_systems(values)
     scoring.define_references(values)
     common.define_path(values, "data", "The prepared data that the systems were trained on.")
-    flags.DEFINE_enum(
-        "format", _FORMATS[0], _FORMATS, "Of the printed table.", values, case_sensitive=False
-    )
+    scoring.define_table(values)
     corpora = "rocstories", "writingprompts", "none"
     flags.DEFINE_enum(
         "papers", corpora[0], corpora, "Whose figures to add.", values, case_sensitive=False
@@ -50,11 +46,11 @@ def _compare(values: flags.FlagValues, page: epath.Path | None) -> str:
     from storyvae.evaluation.baselines import baselines, paper_rows
     from storyvae.evaluation.results import Result, holds_scores
     from storyvae.evaluation.systems import References, System, check_same_titles, read_system
-    from storyvae.evaluation.table import Table
+    from storyvae.evaluation.table import Table, column_keys
     from storyvae.evaluation.text import score_text
     from storyvae.evaluation.training_set import TrainingSet
 
-    paths = scoring.named_paths(values, "systems")
+    paths, keys = scoring.named_paths(values, "systems"), column_keys(values.columns)
     logs = {
         name: report.read_log(path)
         for name, path in scoring.named_paths(values, "workdirs").items()
@@ -78,6 +74,7 @@ def _compare(values: flags.FlagValues, page: epath.Path | None) -> str:
         result.check_comparable(plain[0], paths[name])
     results = [*(kept.get(name) or score(systems[name]) for name in paths), *plain]
     papers = paper_rows(values.papers)
+    table = Table([*results, *papers], keys, contenders=len(paths))
     if page:
-        files.write_text(page, report.page(results, papers, references.rows, logs))
-    return getattr(Table([*results, *papers]), values.format)()
+        files.write_text(page, report.page(table, results, papers, references.rows, logs))
+    return scoring.formatted(table, values)

@@ -66,7 +66,10 @@ def specs(config: ConfigDict, platform: str) -> Specs:
         )
         model = model_spec(**with_family(dict(config.model)))
         decoding = Decoding(**config.get("decoding", {}))
-        return Specs(model, TrainSpec(**config.train), execution, decoding)
+        train = TrainSpec(**config.train)
+        if execution.static_shapes:  # Sampling would save no product, and still cost perplexity.
+            train = dataclasses.replace(train, negatives=0)
+        return Specs(model, train, execution, decoding)
     except (TypeError, AttributeError) as error:
         raise UserError(
             f"the config has a wrong field ({error}); start from configs/rocstories.py."

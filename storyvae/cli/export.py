@@ -1,7 +1,8 @@
 """usage: storyvae export --model=WORKDIR --out=DIR
 
-Copies the weights with the best validation loss, the vocabulary and the model's description to a
-new folder, which can be moved anywhere and given to `generate --model`.
+Copies the weights with the best validation loss, the vocabulary, the model's description and a
+model card to a new folder, which can be moved anywhere and given to `generate --model`. After
+`hf upload OWNER/NAME DIR`, anyone can name it as --model=hf://OWNER/NAME.
 """
 
 from absl import flags

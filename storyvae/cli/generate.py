@@ -47,7 +47,8 @@ def define_flags(values: flags.FlagValues) -> None:
     common.define_path(
         values,
         "model",
-        "smol-360m, smol-1.7b, a workdir or an export. Default: the embedded model.",
+        "smol-360m, smol-1.7b, a workdir, an export or hf://OWNER/NAME. "
+        "Default: the embedded model.",
     )
     flags.DEFINE_string("title", None, "One title.", values)
     common.define_path(

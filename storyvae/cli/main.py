@@ -22,6 +22,7 @@ COMMANDS = {
     "generate": "Write stories for titles.",
     "evaluate": "Score written stories, or a model, against references.",
     "compare": "Put several systems in one table and report, with intervals.",
+    "sweep": "Train, decode and score many runs, and put their seeds' means in one table.",
     "sheets": "Write blind sheets for human raters.",
     "ratings": "Sum up the raters' filled sheets.",
     "export": "Copy a workdir's best weights to a small folder of their own.",

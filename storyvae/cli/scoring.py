@@ -2,6 +2,7 @@
 
 import os
 import pathlib
+import sys
 from typing import TYPE_CHECKING
 
 from absl import flags
@@ -11,7 +12,9 @@ from storyvae.errors import UserError
 
 if TYPE_CHECKING:
     from storyvae.evaluation.stand_ins import StandIns
+    from storyvae.evaluation.table import Table
 
+_FORMATS = "terminal", "markdown", "csv", "latex"
 LANGUAGE_MODEL, EMBEDDER = "distilbert/distilgpt2", "sentence-transformers/all-MiniLM-L6-v2"
 
 
@@ -36,6 +39,19 @@ def named_paths(values: flags.FlagValues, flag: str) -> dict[str, str]:
     if values[flag].value and not paths:
         raise UserError(f"--{flag} names nothing. {values[flag].help}")
     return paths
+
+
+def define_table(values: flags.FlagValues) -> None:
+    flags.DEFINE_enum(
+        "format", _FORMATS[0], _FORMATS, "Of the printed table.", values, case_sensitive=False
+    )
+    flags.DEFINE_list("columns", [], "Its scores, as in B-2,D-2,length. Default: all.", values)
+
+
+def formatted(table: "Table", values: flags.FlagValues) -> str:
+    if values.format == "terminal":
+        return table.terminal(bold=sys.stdout.isatty())
+    return getattr(table, values.format)()
 
 
 def define_stand_ins(values: flags.FlagValues) -> None:

@@ -19,6 +19,7 @@ import itertools
 from absl import flags
 
 from storyvae.cli import common
+from storyvae.runtime import startup
 from storyvae.types import Params
 
 TAKES_OVERRIDES = True
@@ -60,10 +61,10 @@ def run(values: flags.FlagValues, overrides: list[str]) -> int:
     from etils import epath
 
     common.start_jax(values)
+    startup.list_buckets_afresh()
     model, train, execution, decoding = specs(config, jax.default_backend())  # Refuses early.
 
     from storyvae.data.corpus import Corpus
-    from storyvae.runtime import devices
     from storyvae.spec.decoding import Request
     from storyvae.storage.model_folder import SHIPPED_MODEL, Description, read_model
     from storyvae.training.loop import Trainer
@@ -76,7 +77,7 @@ def run(values: flags.FlagValues, overrides: list[str]) -> int:
     description = describe(model, decoding, corpus, source, held)
     trainer = Trainer(description, train, execution, corpus, values.workdir, source)
 
-    def show_samples(params: Params) -> None:
+    def samples(params: Params) -> str:
         from storyvae.sampling.generator import Generator
         from storyvae.sampling.prompts import rows_of
 
@@ -85,10 +86,11 @@ def run(values: flags.FlagValues, overrides: list[str]) -> int:
         titles = [lines[i] for i in starts]
         request = Request(decoding.changed(sentences=min(description.sentences, _SHOWN_SENTENCES)))
         generator = Generator(description, params, execution)
-        for batch in generator.batches(rows_of(titles), len(titles), request):
-            for story in batch if devices.is_first_host() else ():
-                plan = f" [{', '.join(story.plan)}]" if story.plan else ""
-                print(f"  {story.title}{plan}: {story}", flush=True)
+        shown = []
+        for story in itertools.chain(*generator.batches(rows_of(titles), len(titles), request)):
+            plan = f" [{', '.join(story.plan)}]" if story.plan else ""
+            shown.append(f"  {story.title}{plan}: {story}")
+        return "\n".join(shown)
 
-    stopped_by = trainer.run(show_samples if values.show_samples else None)
+    stopped_by = trainer.run(samples if values.show_samples else None)
     return 128 + stopped_by if stopped_by else 0

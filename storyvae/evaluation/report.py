@@ -52,6 +52,7 @@ def read_log(workdir: str) -> plots.Log:
 
 
 def page(
+    table: Table,
     results: Sequence[Result],
     papers: Sequence[Result],
     references: Mapping[str, Row],
@@ -65,7 +66,7 @@ def page(
             f"is of about {int(papers[0].signature['stories']):,} stories.</p>"
         )
     sections = {
-        "Scores": Table([*results, *papers]).html(),
+        "Scores": table.html(),
         "Repetition": _image(plots.repetition(results), "Repeated trigrams by sentence"),
         "BLEU against distinct": trade_off,
         "Training": _image(plots.training(logs), "Training curves") if logs else "",

@@ -4,10 +4,12 @@ import csv
 import html
 import io
 import re
-from collections.abc import Callable, Sequence
+import statistics
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from storyvae.data.tables import as_text
+from storyvae.errors import UserError
 from storyvae.evaluation.results import Result
 from storyvae.metrics.grams import ORDERS
 
@@ -29,6 +31,8 @@ HEADINGS = {
     "length": "length",
     "stories": "stories",
 }
+_LESS_IS_BETTER = re.compile("repet|repeated|copied|perplexity")
+_NO_BEST = "kl", "length", "stories"
 # Brackets and a star would be read as options of the line break before them.
 _LATEX = {mark: "\\" + mark for mark in "{}$&#_%"} | {mark: f"{{{mark}}}" for mark in "[]*"}
 _LATEX |= {"<": "$<$", ">": "$>$", "|": "$|$", "±": r"$\pm$", "\\": r"$\backslash$"}
@@ -39,12 +43,16 @@ class TableCell(NamedTuple):
     value: float | None
     margin: float | None
     p: float | None
+    is_best: bool = False
 
     @property
     def figure(self) -> str:
         if self.value is None:
             return ""
         return f"{self.value:,}" if isinstance(self.value, int) else f"{self.value:.2f}"
+
+    def marked(self, if_best: str) -> str:
+        return if_best.format(self.figure) if self.is_best else self.figure
 
     @property
     def stars(self) -> str:
@@ -55,18 +63,35 @@ class TableCell(NamedTuple):
         return "" if self.margin is None else f"±{self.margin:.2f}"
 
 
-class Table:
-    """The first row is the one that the others are tested against."""
+def column_keys(columns: Sequence[str]) -> list[str]:
+    """The scores that a user names, by heading or by key."""
+    known = {x.lower(): key for key, heading in HEADINGS.items() for x in (key, heading)}
+    names = [name for x in columns if (name := x.strip().lower())]
+    if unknown := [name for name in names if name not in known]:
+        raise UserError(
+            f"--columns has the unknown {unknown[0]!r}; choose from {', '.join(HEADINGS.values())}."
+        )
+    return [*dict.fromkeys(known[name] for name in names)]
 
-    def __init__(self, results: Sequence[Result]) -> None:
+
+class Table:
+    """The others are tested against the first row. The first `contenders` vie for the bold."""
+
+    def __init__(
+        self, results: Sequence[Result], keys: Sequence[str] = (), contenders: int = 0
+    ) -> None:
         first = results[0]
-        self.keys = [key for key in HEADINGS if any(key in r.scores for r in results)]
+        self.keys = keys or [key for key in HEADINGS if any(key in r.scores for r in results)]
+        best = {key: _best(results[:contenders], key) for key in self.keys}
         self.headings = ["system", *(HEADINGS[key] for key in self.keys)]
         self.names = [" ".join(result.name.split()) for result in results]
         self.rows = [
             [
                 TableCell(
-                    r.scores.get(key), r.margin(key), None if r is first else r.p_value(first, key)
+                    r.scores.get(key),
+                    r.margin(key),
+                    None if r is first else r.p_value(first, key),
+                    r.name in best[key],
                 )
                 for key in self.keys
             ]
@@ -77,6 +102,8 @@ class Table:
             "± is a 95% interval over titles. It leaves out the variation between training runs.",
             f"One star is p < 0.05 and two p < 0.01, paired against {self.names[0]}, uncorrected.",
         ]
+        if any(best.values()):
+            self.notes.append("Bold is the best of the systems, whether or not by a real margin.")
         ours = [result for result in results if "paper" not in result.signature]
         for key in self.keys:
             having = [result for result in ours if key in result.scores]
@@ -96,24 +123,50 @@ class Table:
         ]
         self.signature = first.signed
 
-    def terminal(self) -> str:
-        lines = [self.headings]
+    @classmethod
+    def over_seeds(cls, runs: Mapping[str, Sequence[Result]], keys: Sequence[str] = ()) -> "Table":
+        """A row for each name, with the mean and the standard deviation of its runs."""
+        means = [
+            Result(
+                f"{name} ({len(own)} seed{'s' * (len(own) > 1)})",
+                {key: statistics.mean(x) for key in HEADINGS if (x := _values(own, key))},
+                signature=own[0].signature,
+            )
+            for name, own in runs.items()
+        ]
+        table = cls(means, keys, len(means))
+        for row, own in zip(table.rows, runs.values(), strict=True):
+            for i, key in enumerate(table.keys):
+                if len(values := _values(own, key)) > 1:
+                    row[i] = row[i]._replace(margin=statistics.stdev(values))
+        table.notes[1:3] = ["Each cell is a mean over seeds, and ± their standard deviation."]
+        return table
+
+    def terminal(self, bold: bool = False) -> str:
+        """With `bold`, it has the escape codes for that."""
+        lines, best = [self.headings], set()
         for name, row in zip(self.names, self.rows, strict=True):
+            best |= {(len(lines), j) for j, cell in enumerate(row) if cell.is_best and bold}
             lines.append([name, *(cell.figure for cell in row)])
             if any(cell.interval for cell in row):
                 lines.append(["", *(cell.stars + cell.interval for cell in row)])
         first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
-        text = [
-            "  ".join([name.ljust(first), *map(str.rjust, cells, widths)]).rstrip()
-            for name, *cells in lines
-        ]
-        return "\n".join([*text, "", *self.notes, self.signature])
+        text = []
+        for i, (name, *cells) in enumerate(lines):
+            padded = enumerate(map(str.rjust, cells, widths))
+            shown = (f"\033[1m{x}\033[0m" if (i, j) in best else x for j, x in padded)
+            text.append("  ".join([name.ljust(first), *shown]).rstrip())
+        notes = (note for note in self.notes if best or not note.startswith("Bold"))
+        return "\n".join([*text, "", *notes, self.signature])
 
     def markdown(self) -> str:
         def escape(text: str) -> str:
             return re.sub(r"[\\`*_\[\]<>|&$~]", r"\\\g<0>", text)
 
-        lines = self._lines(escape, lambda c: escape(f"{c.figure} {c.interval}{c.stars}".strip()))
+        def show(c: TableCell) -> str:
+            return f"{c.marked('**{}**')} {escape(c.interval + c.stars)}".strip()
+
+        lines = self._lines(escape, show)
         lines.insert(1, ["---"] * len(self.headings))
         table = (f"| {' | '.join(line)} |" for line in lines)
         return "\n".join([*table, "", *map(escape, self.notes), "", f"`{self.signature}`"])
@@ -125,7 +178,7 @@ class Table:
             ["system", *(k + end for k in self.keys for end in ("", "_margin", "_p")), "signature"]
         )
         for name, row, signature in zip(self.names, self.rows, self.signatures, strict=True):
-            figures = ("" if x is None else f"{x:.6g}" for cell in row for x in cell)
+            figures = ("" if x is None else f"{x:.6g}" for cell in row for x in cell[:3])
             writer.writerow([as_text(name), *figures, signature])
         return text.getvalue().rstrip("\n")
 
@@ -135,8 +188,9 @@ class Table:
 
         def show(c: TableCell) -> str:
             if c.margin is None:
-                return c.figure
-            return rf"${c.figure}_{{\pm {c.margin:.2f}}}^{{{c.stars}}}$"
+                return c.marked(r"\textbf{{{}}}")
+            figure = c.marked(r"\mathbf{{{}}}")
+            return rf"${figure}_{{\pm {c.margin:.2f}}}^{{{c.stars}}}$"
 
         head, *body = (" & ".join(line) + r" \\" for line in self._lines(escape, show))
         begin = rf"\begin{{tabular}}{{l{'r' * len(self.keys)}}}"
@@ -146,7 +200,7 @@ class Table:
 
     def html(self) -> str:
         head, *body = self._lines(
-            html.escape, lambda c: f"{c.figure}<small>{c.stars}{c.interval}</small>"
+            html.escape, lambda c: f"{c.marked('<b>{}</b>')}<small>{c.stars}{c.interval}</small>"
         )
         rows = [
             "".join(f'<th scope="col">{text}</th>' for text in head),
@@ -166,3 +220,17 @@ class Table:
     ) -> list[list[str]]:
         rows = zip(self.names, self.rows, strict=True)
         return [self.headings, *([escape(name), *map(show, row)] for name, row in rows)]
+
+
+def _values(results: Sequence[Result], key: str) -> list[float]:
+    return [result.scores[key] for result in results if key in result.scores]
+
+
+def _best(results: Sequence[Result], key: str) -> set[str]:
+    """The names with the best figure as it is shown. None, if the figures do not compare."""
+    having = [result for result in results if key in result.scores]
+    if key in _NO_BEST or len(having) < 2 or any(x.unlike(having[0], key) for x in having):
+        return set()
+    shown = {result.name: round(result.scores[key], 2) for result in having}
+    best = (min if _LESS_IS_BETTER.search(key) else max)(shown.values())
+    return {name for name, value in shown.items() if value == best}

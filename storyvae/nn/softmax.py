@@ -71,7 +71,7 @@ def cross_entropy(
 
     `copies` is the log of what a pointer adds to the probability of each row's one target.
     """
-    words = jnp.asarray(len(layer.bias))
+    words = None
     if candidates is not None:
         layer = layer._replace(bias=layer.bias + candidates.log_weights)
         layer = _permute(layer, candidates.words, candidates.places)
@@ -125,7 +125,7 @@ _permute.defvjp(
 def _score_chunk(
     execution: Execution,
     layer: OutputLayer,  # Already rounded.
-    words: Int[Array, ""],
+    words: Int[Array, ""] | None,  # How many to score, if not all.
     rows: OutputRows,
     targets: Int[Array, "R K"],
     d_layer: OutputLayer | None,
@@ -136,7 +136,7 @@ def _score_chunk(
     vocab_size = len(layer.bias)
     most_tiles = -(-vocab_size // execution.softmax_words)
     width = -(-vocab_size // most_tiles)
-    tiles = -(-words // width)
+    tiles = most_tiles if words is None else -(-words // width)
 
     def tile_of(whole: OutputLayer, i: Array) -> OutputLayer:
         return jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, i * width, width), whole)
@@ -191,13 +191,13 @@ def _score_chunk(
 
 
 def _tiled_forward(
-    execution: Execution, layer: OutputLayer, rows: OutputRows, targets: Array, words: Array
+    execution: Execution, layer: OutputLayer, rows: OutputRows, targets: Array, words: Array | None
 ) -> tuple[Array, tuple[OutputLayer | None, OutputRows]]:
     used = (targets >= 0).any(1)
     order, _ = _true_first(used)
     rounded = layer._replace(table=layer.table.astype(execution.precision))
 
-    def run_chunk(size: int, first: Array, i: Array, carry: PyTree) -> PyTree:
+    def run_chunk(size: int, first: Array | int, i: Array, carry: PyTree) -> PyTree:
         loss, d_layer, d_rows = carry
         at = order.at[first + i * size + jnp.arange(size)].get(mode="fill", fill_value=len(order))
         chunk = jax.tree.map(lambda x: x.at[at].get(mode="clip"), rows)
@@ -208,12 +208,15 @@ def _tiled_forward(
 
     trained = None if isinstance(layer, FrozenOutputLayer) else layer
     carry = jnp.zeros(()), *jax.tree.map(jnp.zeros_like, (trained, rows))
-    size, done = min(execution.softmax_rows, len(targets)), jnp.asarray(0)
-    if size < len(targets):  # Whole chunks first, then smaller ones, so that little is padding.
-        chunks = used.sum() // size
+    size = min(execution.softmax_rows, len(targets))
+    count: Array | int = len(targets) if execution.static_shapes else used.sum()
+    done: Array | int = 0
+    if size < len(targets) and not execution.static_shapes:
+        # Whole chunks first, then smaller ones, so that little is padding.
+        chunks = count // size
         carry = lax.fori_loop(0, chunks, functools.partial(run_chunk, size, done), carry)
         size, done = max(size // 4, 1), chunks * size
-    chunks = -((done - used.sum()) // size)
+    chunks = -((done - count) // size)
     loss, d_layer, d_rows = lax.fori_loop(
         0, chunks, functools.partial(run_chunk, size, done), carry
     )
@@ -222,7 +225,7 @@ def _tiled_forward(
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _tiled(
-    execution: Execution, layer: OutputLayer, rows: OutputRows, targets: Array, words: Array
+    execution: Execution, layer: OutputLayer, rows: OutputRows, targets: Array, words: Array | None
 ) -> Array:
     return _tiled_forward(execution, layer, rows, targets, words)[0]
 

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Float
 
 from storyvae.probing.batching import batches, padded_count
+from storyvae.runtime import devices
 from storyvae.sampling.encoding import EncodedStory
 from storyvae.sampling.generator import Generator
 from storyvae.sampling.prompts import pack
@@ -19,7 +20,7 @@ from storyvae.types import EOS, PAD
 
 _SENTENCES_AT_ONCE = 640
 _SAMPLE = 1  # `generate` writes sample 0, and a redrawn sentence must not get the same z.
-_write = jax.jit(write_stories, static_argnums=0)
+_write = devices.jit_for_model(write_stories)
 
 
 def fill_gaps(

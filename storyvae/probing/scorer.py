@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Iterator, Sequence
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
@@ -12,6 +11,7 @@ from storyvae.models.batch import StoryBatch
 from storyvae.models.interface import Network
 from storyvae.probing.batching import batches, padded_count
 from storyvae.probing.scores import Latents, StoryScores, in_units_of
+from storyvae.runtime import devices
 from storyvae.sampling.encoding import EncodedStory
 from storyvae.sampling.generator import Generator
 from storyvae.sampling.prompts import forced_batch
@@ -20,7 +20,7 @@ from storyvae.types import Params
 _SENTENCES_AT_ONCE = 160
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@devices.jit_for_model
 def _force(
     model: Network, params: Params, stories: StoryBatch, noise: Float[Array, "B S Z"]
 ) -> tuple[Float[Array, "B S W"], Float[Array, "3 B S"], Float[Array, "2 2 B S Z"]]:

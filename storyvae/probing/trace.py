@@ -1,7 +1,6 @@
 """Replays a written story, and records where the decoder looked for each word."""
 
 import dataclasses
-import functools
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +13,7 @@ from storyvae.data.stories import Story
 from storyvae.errors import UserError
 from storyvae.models.batch import StoryBatch, decoder_inputs
 from storyvae.models.interface import AttentionWeights, Network
+from storyvae.runtime import devices
 from storyvae.sampling.generator import Generator
 from storyvae.sampling.sampler import Prompts, latent_input
 from storyvae.spec.decoding import Request
@@ -41,7 +41,7 @@ class Trace:
     sentences: tuple[SentenceTrace, ...]
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@devices.jit_for_model
 def _replay(
     model: Network, params: Params, temperature: float, written: Prompts
 ) -> AttentionWeights:

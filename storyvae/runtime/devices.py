@@ -1,5 +1,6 @@
 """Spreading work over devices and hosts. This is the only file that calls `pmap`."""
 
+import functools
 import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -23,12 +24,28 @@ def data_parallel(
     function reduces over `AXIS` itself, and its result has no device axis either.
     """
     return jax.pmap(
-        function,
+        _in_full_float32(function),
         AXIS,
         in_axes=(None, 0),
         out_axes=None if same_result else 0,
         donate_argnums=(0,) if donate else (),
     )
+
+
+def jit_for_model(function: Callable[..., PyTree]) -> Any:
+    """Compiles `function(model, *arrays)` for one device."""
+    return jax.jit(_in_full_float32(function), static_argnums=0)
+
+
+def _in_full_float32(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
+    """By default, a TPU rounds a product's float32 operands to bfloat16, and a GPU to TF32."""
+
+    @functools.wraps(function)
+    def exact(*arguments: PyTree) -> PyTree:
+        with jax.default_matmul_precision("highest"):
+            return function(*arguments)
+
+    return exact
 
 
 def replicate(tree: PyTree) -> PyTree:

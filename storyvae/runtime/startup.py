@@ -30,6 +30,13 @@ def return_freed_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
+def list_buckets_afresh() -> None:
+    """gcsfs would keep each listing for ever, and so miss what other hosts and Orbax write."""
+    import fsspec.config
+
+    fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
+
+
 def cache_folder() -> pathlib.Path:
     return pathlib.Path(
         os.environ.get("XDG_CACHE_HOME") or pathlib.Path.home() / ".cache", "storyvae"
@@ -37,9 +44,13 @@ def cache_folder() -> pathlib.Path:
 
 
 def cache_compiled_programs() -> None:
-    """Keeps compiled programs in the user's cache folder, unless JAX was told of another."""
+    """Keeps compiled programs in the user's cache folder, unless JAX was told of another.
+
+    Several processes get none. Only the first would fill its own, and on later runs the others
+    would wait for its share of the autotuning.
+    """
     import jax
 
-    if jax.config.values["jax_compilation_cache_dir"] is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None and jax.process_count() == 1:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder()))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 
 from storyvae.models.batch import StoryBatch
 from storyvae.models.interface import Network
+from storyvae.runtime import devices
 from storyvae.sampling.encoding import EncodedStory
 from storyvae.sampling.prompts import forced_batch
 from storyvae.storage.model_folder import Description
@@ -18,7 +19,7 @@ from storyvae.types import EOS, Params
 _STORIES_AT_ONCE = 16
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@devices.jit_for_model
 def _force(
     model: Network, params: Params, stories: StoryBatch
 ) -> tuple[Float[Array, "B S W"], Float[Array, "B S"]]:

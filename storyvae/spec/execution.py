@@ -17,6 +17,7 @@ class Execution:
     softmax_rows: int = 0  # Tokens the output layer scores at once. 0: one plain softmax.
     softmax_words: int = 2048  # Words it scores at once.
     steps_per_dispatch: int = 1
+    static_shapes: bool = False  # The output layer scores the padding too, and every word.
     kv_block: int = 0  # Positions of a key-value cache that attention reads at once. 0: all.
 
     def __post_init__(self) -> None:
@@ -26,7 +27,10 @@ class Execution:
 
     @classmethod
     def for_platform(cls, platform: str, precision: str = "float32") -> "Execution":
-        """The defaults: a CPU is bound by arithmetic, an accelerator by launches."""
+        """The defaults: a CPU is bound by arithmetic, and an accelerator by launches.
+
+        On a GPU, a loop whose length is data also waits for the host at every turn.
+        """
         if platform == "cpu":
             return cls(precision, block_rows=80, softmax_rows=512, kv_block=16)
-        return cls(precision, unroll=4, softmax_rows=2048, softmax_words=32768)
+        return cls(precision, unroll=4, softmax_rows=2048, softmax_words=32768, static_shapes=True)

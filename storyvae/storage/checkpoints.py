@@ -5,11 +5,13 @@ is written last and removed first, so a checkpoint with a record is whole, whene
 killed. The record's checksums reveal later damage.
 """
 
+import concurrent.futures
+import contextlib
 import logging
 import re
 import uuid
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
@@ -25,6 +27,11 @@ from storyvae.types import PyTree
 
 _LOG = logging.getLogger(__name__)
 _KEEP_LATEST = 2
+# TensorStore's names for a read that failed whatever the file holds. OS error 2 is a missing file.
+_UNREACHABLE = re.compile(
+    r"DEADLINE_EXCEEDED|UNAVAILABLE|ABORTED|UNAUTHENTICATED|PERMISSION_DENIED|RESOURCE_EXHAUSTED"
+    r"|os_error_code='(?!2')"
+)
 
 
 class Checkpoints:
@@ -32,6 +39,8 @@ class Checkpoints:
 
     def __init__(self, workdir: epath.Path) -> None:
         self._folder = (workdir.resolve() if files.is_local(workdir) else workdir) / "checkpoints"
+        self._thread = concurrent.futures.ThreadPoolExecutor(1)
+        self._saving: concurrent.futures.Future[None] | None = None
 
     def latest_first(self) -> list[int]:
         return sorted(self._steps(r"(\d+)\.json"), reverse=True)
@@ -51,30 +60,55 @@ class Checkpoints:
         return self._record(step)["notes"]
 
     def save(self, step: int, trees: dict[str, PyTree], notes: dict[str, Any]) -> None:
-        """Saves, and then keeps only the best and the latest two. Every host must call it."""
+        """Saves in the background, and then keeps only the best and the latest two.
+
+        Every host must call it, and `wait` after the last.
+        """
         import orbax.checkpoint.experimental.v1 as ocp  # Slow, and an export does without it.
 
-        trees = jax.device_get(trees)
+        self.wait()
+        trees = jax.tree.map(
+            np.array, jax.device_get(trees)
+        )  # The next step reuses its arrays.
         if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(trees)):
             raise UserError(
                 f"step {step} has non-finite weights and was not saved; lower train.learning_rate."
             )
+        with self._reporting_failure(step):
+            response = ocp.save_checkpointables_async(self._folder / str(step), trees)
+
+        def commit() -> None:
+            with self._reporting_failure(step):
+                response.result()
+            if devices.is_first_host():
+                checksums = {name: checksum(tree) for name, tree in trees.items()}
+                write_record(
+                    self._folder / f"{step}.json", "checkpoint", checksums=checksums, notes=notes
+                )
+                self._keep_only({step, *self.latest_first()[:_KEEP_LATEST], *self.best_first()[:1]})
+
+        self._saving = self._thread.submit(commit)
+
+    def wait(self) -> None:
+        """Until the last save is whole. Raises what stopped it."""
+        if saving := self._saving:
+            self._saving = None
+            devices.on_first_host(saving.result)
+            saving.result()
+
+    def close(self) -> None:
+        """Lets this host's save end, without a word to the others."""
+        self._thread.shutdown()
+
+    @contextlib.contextmanager
+    def _reporting_failure(self, step: int) -> Iterator[None]:
         try:
-            ocp.save_checkpointables(self._folder / str(step), trees)
+            yield
         except Exception as error:  # TensorStore reports a full disk as one of several types.
             raise UserError(
                 f"could not save step {step} in {self._folder} ({_reason(error)}). Earlier "
                 "checkpoints are intact; free some space and run the same command again."
             ) from None
-
-        def commit() -> None:
-            checksums = {name: checksum(tree) for name, tree in trees.items()}
-            write_record(
-                self._folder / f"{step}.json", "checkpoint", checksums=checksums, notes=notes
-            )
-            self._keep_only({step, *self.latest_first()[:_KEEP_LATEST], *self.best_first()[:1]})
-
-        devices.on_first_host(commit)
 
     def restore_first(
         self, steps: Iterable[int], shapes: dict[str, PyTree]
@@ -93,6 +127,11 @@ class Checkpoints:
             except (NewerFormatError, MemoryError):
                 raise
             except Exception as error:  # Damage surfaces as nearly any type.
+                if _is_unreachable(error):
+                    raise UserError(
+                        f"could not read {self._folder / str(step)} ({_reason(error)}). Nothing "
+                        "was changed; check the storage, and run the same command again."
+                    ) from None
                 damaged.append(
                     f"checkpoint {self._folder / str(step)} is damaged ({_reason(error)})"
                 )
@@ -141,6 +180,14 @@ def checksum(tree: PyTree) -> int:
     for leaf in jax.tree.leaves(tree):
         crc = zlib.crc32(np.ascontiguousarray(leaf).data, crc)
     return crc
+
+
+def _is_unreachable(error: BaseException | None) -> bool:
+    """Whether the storage failed, so that the checkpoint itself may be whole."""
+    if error is None or isinstance(error, FileNotFoundError):
+        return False
+    failed = isinstance(error, OSError) or _UNREACHABLE.search(str(error))
+    return bool(failed) or _is_unreachable(error.__cause__)
 
 
 def _reason(error: BaseException) -> str:

@@ -14,7 +14,7 @@ from storyvae.errors import UserError
 from storyvae.models.interface import NetworkSpec
 from storyvae.models.registry import model_spec, param_shapes
 from storyvae.spec.decoding import Decoding
-from storyvae.storage import files
+from storyvae.storage import files, hub
 from storyvae.storage.checkpoints import Checkpoints
 from storyvae.storage.records import (
     VOCABULARY,
@@ -95,13 +95,15 @@ class SavedModel(NamedTuple):
 
 def folder_of(path: epath.PathLike) -> epath.Path:
     """A shipped model goes by its name, unless a folder of that name holds a model."""
+    if str(path).lower().startswith(hub.PREFIX):
+        return hub.download(str(path))
     if (epath.Path(path) / "model.json").exists():
         return epath.Path(path)
     return epath.Path(NAMED_MODELS.get(str(path).lower(), path))
 
 
 def read_model(path: epath.PathLike) -> SavedModel:
-    """Opens an export, a workdir at its best checkpoint, or a shipped model by its name."""
+    """Opens an export, a workdir at its best checkpoint, a shipped model or an hf:// one."""
     folder = folder_of(path)
     description = Description.read(folder)
     if not (folder / "run.json").exists():
@@ -123,7 +125,7 @@ def read_model(path: epath.PathLike) -> SavedModel:
 
 
 def export_model(model: SavedModel, out: str, float16: bool = False) -> None:
-    """Writes the weights and their description, without the optimiser, to a new folder."""
+    """Writes the weights, their description and a card, without the optimiser, to a new folder."""
     weights = traverse_util.flatten_dict(model.params, sep="/")
     arrays: dict[str, Any] = {
         name: np.asarray(w, np.float16 if float16 else np.float32) for name, w in weights.items()
@@ -133,6 +135,8 @@ def export_model(model: SavedModel, out: str, float16: bool = False) -> None:
     with files.new_folder(out) as folder:
         np.savez(folder / _WEIGHTS, **arrays)
         model.description.write(folder, model.training)
+        card = hub.model_card(read_record(folder / "model.json", "model"))
+        files.write_text(folder / "README.md", card)
 
 
 def _read_weights(path: epath.Path, spec: NetworkSpec) -> Params:

@@ -3,14 +3,18 @@
 import datetime
 import json
 import math
+import textwrap
 import time
 
 from etils import epath
+from tensorboardX import summary
 from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.proto.summary_pb2 import Summary
 
 from storyvae.storage import files
+
+_BUCKET_SECONDS = 30  # Between writes. A bucket allows about one a second to an object.
 
 
 def _step_of(line: str) -> float:
@@ -28,6 +32,7 @@ class RunLog:
         text = self._path.read_bytes().decode(errors="replace") if self._path.exists() else ""
         self._text = "".join(line + "\n" for line in text.splitlines() if _step_of(line) <= step)
         files.write_text(self._path, self._text)
+        self._flushed_at, self._unwritten = time.monotonic(), False
 
         (workdir / "tensorboard").mkdir(exist_ok=True)
         self._events = EventsWriter(str(workdir / "tensorboard" / "events"))
@@ -37,16 +42,28 @@ class RunLog:
     def write(self, step: int, metrics: dict[str, float]) -> None:
         row = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
         self._text += json.dumps({"step": step, **row}) + "\n"
-        files.write_text(self._path, self._text)  # Whole, because buckets cannot append.
-
-        summary = Summary(
+        self._unwritten = True
+        numbers = Summary(
             value=[Summary.Value(tag=name, simple_value=x) for name, x in metrics.items()]
         )
-        self._events.write_event(Event(wall_time=time.time(), step=step, summary=summary))
-        self._events.flush()
+        self._events.write_event(Event(wall_time=time.time(), step=step, summary=numbers))
+        if files.is_local(self._path) or time.monotonic() - self._flushed_at > _BUCKET_SECONDS:
+            self.flush()
         print(self._progress(step, metrics), flush=True)
 
+    def write_text(self, step: int, tag: str, text: str) -> None:
+        """For TensorBoard alone. It is indented, so that Markdown leaves it as it is."""
+        block = summary.text(tag, textwrap.indent(text, "    "))
+        self._events.write_event(Event(wall_time=time.time(), step=step, summary=block))
+
+    def flush(self) -> None:
+        if self._unwritten:
+            files.write_text(self._path, self._text)  # Whole, because buckets cannot append.
+            self._events.flush()
+            self._flushed_at, self._unwritten = time.monotonic(), False
+
     def close(self) -> None:
+        self.flush()
         self._events.close()
 
     def _progress(self, step: int, m: dict[str, float]) -> str:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import json
 import logging
 import math
 import signal
@@ -59,33 +60,40 @@ class Trainer:
         self._frozen = description.spec.frozen_params(execution.precision, training=True)
         self._unknown = np.mean(train[1][train[0].tokens[:1_000_000]] == UNK)
         self._log: RunLog | None = None
-        self._signal = 0
+        self._signal, self._saved_at = 0, 0.0
 
-    def run(self, show: Callable[[Params], None] | None = None) -> int:
+    def run(self, samples: Callable[[Params], str] | None = None) -> int:
         """Trains to the last step, or until a signal. Returns that signal's number, or 0.
 
-        `show` gets the weights after each validation.
+        After each validation, `samples` writes stories with the weights, to be shown and logged.
         """
         with contextlib.ExitStack() as stack:
             train_step = make_train_step(self._model, self._spec, self._claim(stack))
             stack.enter_context(self._catching_signals())
+            stack.callback(self._checkpoints.close)  # The lock outlasts a save, whatever fails.
             state = devices.replicate(self._resume()._replace(frozen=self._frozen))
             self._frozen = {}  # The first step donates it.
             step = int(state.step)
             if devices.is_first_host():
                 self._log = RunLog(self._folder, step, self._spec.steps)
                 stack.callback(self._log.close)
+                self._log.write_text(step, "config", self._config())
 
+            self._saved_at = time.monotonic()
             while step < self._spec.steps:
                 state, step, metrics, stopping = self._advance(train_step, state, step)
-                scores = self._save(state, step, metrics)
+                scores = self._save(state, step, metrics, stopping)
                 if stopping and step < self._spec.steps:
+                    self._checkpoints.wait()
                     _say(f"Saved step {step} and stopped. Run the same command to go on.")
                     return self._signal or signal.SIGTERM
                 if scores:
                     self._warn_of_collapse(step, scores["valid_kl"], metrics["kl_weight"])
-                if scores and show:
-                    show(state.all_params)
+                if scores and samples:
+                    _say(stories := samples(state.all_params))
+                    if self._log:
+                        self._log.write_text(step, "samples", stories)
+            self._checkpoints.wait()
             _say(
                 f"Trained to step {step}. The best checkpoint is step "
                 f"{self._checkpoints.best_first()[0]}."
@@ -160,8 +168,10 @@ class Trainer:
             stopping |= bool(stop) or (bool(self._signal) and jax.process_count() == 1)
         return state, step, metrics, stopping
 
-    def _save(self, state: TrainState, step: int, metrics: dict[str, float]) -> dict[str, float]:
-        """Validates if it is time, logs and saves. Returns the scores, if any."""
+    def _save(
+        self, state: TrainState, step: int, metrics: dict[str, float], stopping: bool
+    ) -> dict[str, float]:
+        """Logs, and validates and saves if it is time. Returns the scores, if any."""
         due = self._due(step, self._spec.validate_every)
         # After a bad step, validation tells a bad batch from weights that are beyond repair.
         suspect = not math.isfinite(metrics["loss"] + metrics["gradient_norm"])
@@ -173,12 +183,25 @@ class Trainer:
         scores = scores if due else {}
         if due or self._is_logged(step):
             self._write(step, metrics | scores)
+        if not (due or stopping or devices.on_first_host(self._is_time_to_save)):
+            return scores
+        if self._log:
+            self._log.flush()
         notes = {
             "stories_seen": step * self._spec.batch_size,
             "train": dataclasses.asdict(self._spec),
         }
         self._checkpoints.save(step, state.trees(self._spec.optimizer), notes | scores)
+        self._saved_at = time.monotonic()
         return scores
+
+    def _is_time_to_save(self) -> bool:
+        return time.monotonic() - self._saved_at >= self._spec.checkpoint_seconds
+
+    def _config(self) -> str:
+        spec, _, _, decoding = self.description
+        parts = {"model": spec, "train": self._spec, "execution": self._execution}
+        return json.dumps(parts | {"decoding": decoding}, indent=2, default=dataclasses.asdict)
 
     def _metrics(self, step: int, values: dict[str, np.ndarray], speed: float) -> dict[str, float]:
         if values["bad_steps"] > self._spec.max_bad_steps:

@@ -70,7 +70,7 @@ def merged(layers: list[Params], lora: Params) -> list[Params]:
 def _add_product(
     x: Float[Array, "O I"], a: Float[Array, "I R"], b: Float[Array, "R O"]
 ) -> Float[Array, "O I"]:
-    return (x + contract("ir,ro->oi", a, b, "float32")).astype(x.dtype)
+    return (x + jnp.einsum("ir,ro->oi", a, b, precision="highest")).astype(x.dtype)
 
 
 def empty_kv_cache(
