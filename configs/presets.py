@@ -151,8 +151,7 @@ def preset_config(preset: str, scale: str) -> ConfigDict:
         "seed": 0,
         "max_bad_steps": 10,
         "validation_stories": 0,
-        # Without it, these two stall for much of a short run.
-        "zipf_bias": scale == "small" and preset in ("plan_and_write", "cont_as2s"),
+        "zipf_bias": preset not in PRETRAINED,  # A pretrained output layer is frozen.
     }
     # How the trained model decodes unless told otherwise.
     config.decoding = {
@@ -180,7 +179,7 @@ def preset_config(preset: str, scale: str) -> ConfigDict:
     if preset in PRETRAINED:
         config.model = at(scale, _TRANSFORMER) | _TRANSFORMER_PARTS | PRETRAINED[preset]
         config.train.update(at(scale, _TRANSFORMER_TRAIN))
-        config.decoding.update(_TRANSFORMER_DECODING, best_of=4 if scale == "small" else 1)
+        config.decoding.update(_TRANSFORMER_DECODING, best_of=1 if scale == "tiny" else 4)
     elif preset == "hierarchical":
         config.model = at(scale, _CONVOLUTIONAL) | {"family": "convolutional", "fusion": False}
         config.train.update(at(scale, _CONVOLUTIONAL_TRAIN))

@@ -94,8 +94,11 @@ def _claim(claim: Claim, results: Mapping[str, Result]) -> Iterator[str]:
 
 
 def _runs(results: Mapping[str, Result]) -> Iterator[str]:
-    yield "| run | flags | seed | stories seen | hardware |\n| --- | --- | --- | --- | --- |"
+    yield "| run | flags | seed | stories seen | output biases start at | hardware |"
+    yield "| --- | --- | --- | --- | --- | --- |"
     for name, result in results.items():
         if run := result.training:
             flags, seen = " ".join(run["flags"]), f"{run['stories_seen']:,}"
-            yield f"| `{name}` | `{flags}` | {run['train']['seed']} | {seen} | {run['hardware']} |"
+            start = "Zipf's law" if run["train"].get("zipf_bias") else "0, an earlier default"
+            cells = f"`{name}`", f"`{flags}`", str(run["train"]["seed"]), seen, start
+            yield f"| {' | '.join(cells)} | {run['hardware']} |"

@@ -67,9 +67,7 @@ class Checkpoints:
         import orbax.checkpoint.experimental.v1 as ocp  # Slow, and an export does without it.
 
         self.wait()
-        trees = jax.tree.map(
-            np.array, jax.device_get(trees)
-        )  # The next step reuses its arrays.
+        trees = jax.tree.map(np.array, jax.device_get(trees))  # The next step reuses its arrays.
         if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(trees)):
             raise UserError(
                 f"step {step} has non-finite weights and was not saved; lower train.learning_rate."
