@@ -23,6 +23,7 @@ from storyvae.spec.execution import PRECISIONS, Execution
 from storyvae.version import __version__
 
 _LOG = logging.getLogger(__name__)
+_FEW_STORIES = 4
 _DECODING_HELP = {
     "temperature": "0 takes the likeliest word; above 0 samples.",
     "top_k": "Sample among this many likeliest words. 0: all.",
@@ -95,6 +96,9 @@ def run(values: flags.FlagValues) -> None:
         *(values.seed, values.samples, values.batch_size, values.opening, tuple(values.keywords)),
         *(values.ending, values.plan, values.fill),
     )
+
+    if values.model is None and values.titles is None and values.samples <= _FEW_STORIES:
+        startup.compile_quickly()
 
     import jax
     from tqdm import tqdm

@@ -111,6 +111,7 @@ def main() -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # The locale may lack a story's letters.
     startup.keep_freed_memory()
+    startup.trace_quickly()
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("warning: %(message)s"))
     said: collections.Counter[str] = collections.Counter()

@@ -1,6 +1,7 @@
 """Settings of the whole process, which the commands apply. Importing the library changes none."""
 
 import ctypes
+import gc
 import os
 import pathlib
 import platform
@@ -28,6 +29,17 @@ def return_freed_memory() -> None:
     """For after a first step, whose scratch memory the second may not fit into again."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def trace_quickly() -> None:
+    """Importing and tracing make many objects that last. It must run before JAX is imported."""
+    gc.set_threshold(200_000, 50, 50)
+    os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
+
+
+def compile_quickly() -> None:
+    """For a job so short that optimising its programs would take longer than running them."""
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 
 def list_buckets_afresh() -> None:

@@ -6,6 +6,7 @@ import zipfile
 import zlib
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from etils import epath
 from flax import traverse_util
@@ -108,7 +109,9 @@ def read_model(path: epath.PathLike) -> SavedModel:
     description = Description.read(folder)
     if not (folder / "run.json").exists():
         record, path = read_record(folder / "model.json", "model"), folder / _WEIGHTS
-        params = _read_weights(path, description.spec)
+        params = _read_weights(path)
+        if str(folder) not in map(str, NAMED_MODELS.values()):  # It takes a second of tracing.
+            _check_shapes(params, description.spec, path)
         check_unchanged(record, path, files.file_checksum(path))
         return SavedModel(description, params, record["training"])
     checkpoints = Checkpoints(folder)
@@ -139,7 +142,7 @@ def export_model(model: SavedModel, out: str, float16: bool = False) -> None:
         files.write_text(folder / "README.md", card)
 
 
-def _read_weights(path: epath.Path, spec: NetworkSpec) -> Params:
+def _read_weights(path: epath.Path) -> Params:
     try:
         with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
             weights = {name: archive[name].astype(np.float32) for name in archive.files}
@@ -147,9 +150,9 @@ def _read_weights(path: epath.Path, spec: NetworkSpec) -> Params:
         raise UserError(
             f"{path} is damaged or holds more than plain arrays; export the model again."
         ) from None
-    expected = traverse_util.flatten_dict(param_shapes(spec), sep="/")
-    if {name: w.shape for name, w in weights.items()} != {
-        name: w.shape for name, w in expected.items()
-    }:
-        raise UserError(f"{path} does not fit the model.json beside it; export the model again.")
     return traverse_util.unflatten_dict(weights, sep="/")
+
+
+def _check_shapes(params: Params, spec: NetworkSpec, path: epath.Path) -> None:
+    if jax.tree.map(np.shape, params) != jax.tree.map(np.shape, param_shapes(spec)):
+        raise UserError(f"{path} does not fit the model.json beside it; export the model again.")
