@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/installed
 
-.PHONY: demo tour test test-all lint notebooks stand-ins install-check
+.PHONY: demo tour test test-all lint notebooks stand-ins install-check accelerator-check floors
 
 $(READY): pyproject.toml requirements.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "storyvae needs Python 3.11 or later; try: make PYTHON=python3.11")'
@@ -45,6 +45,19 @@ notebooks: $(READY)
 stand-ins: $(READY)
 	$(BIN)/python -m pip install --quiet --editable '.[stand-ins]' torch==2.13.0
 	$(BIN)/pytest -q tests/test_stand_ins.py tests/test_base.py
+
+# On a machine that has its own JAX, name that Python, as in DEVICE_PYTHON=python3.
+DEVICE_PYTHON ?= $(BIN)/python
+accelerator-check: $(if $(filter $(BIN)/%,$(DEVICE_PYTHON)),$(READY))
+	$(DEVICE_PYTHON) -m benchmarks.accelerator_check --out=runs/accelerator-$$(date +%Y%m%d-%H%M%S).json
+
+# The quick tests, with every requirement at the least version that it allows.
+floors:
+	$(PYTHON) -m venv .venv-floors
+	sed 's/>=/==/' requirements.txt > .venv-floors/floors.txt
+	.venv-floors/bin/pip install --quiet --requirement .venv-floors/floors.txt --editable '.[dev]'
+	touch .venv-floors/installed
+	$(MAKE) VENV=.venv-floors test
 
 install-check:
 	PYTHON=$(PYTHON) bash .ci/install-check

@@ -3,59 +3,71 @@
 python -m benchmarks.measure --data=PREPARED [--preset=as2s,paper] [--config.FIELD=VALUE ...]
 """
 
-import dataclasses
+import functools
+import itertools
 import json
 import resource
 import statistics
 import time
+import timeit
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from absl import app, flags
 
+from benchmarks.job import BATCH, PRETRAINED_BATCH, TEMPERATURE, WORDS
+from benchmarks.profiling import top_operations
 from storyvae.cli.config import read_config, specs
 from storyvae.data.corpus import Corpus, Split
+from storyvae.models.interface import NetworkSpec
 from storyvae.models.recurrent.spec import RecurrentSpec
-from storyvae.models.registry import build
-from storyvae.nn.linear import contract
+from storyvae.models.registry import build, init_params
 from storyvae.runtime import devices, startup
 from storyvae.sampling.generator import Generator
 from storyvae.sampling.prompts import rows_of
 from storyvae.spec.decoding import Decoding, Request
+from storyvae.spec.execution import Execution
+from storyvae.spec.training import TrainSpec
 from storyvae.storage.model_folder import Description
-from storyvae.text.display import readable
 from storyvae.text.tokenizers.words import WordTokenizer
 from storyvae.text.vocabulary import Vocabulary
 from storyvae.training.loader import DataLoader
+from storyvae.training.start import describe
 from storyvae.training.step import initial_state, make_train_step
 
 _DATA = flags.DEFINE_string("data", None, "A prepared folder.", required=True)
 _PRESET = flags.DEFINE_string("preset", "cvae_cache,paper", "What --config is to `train`.")
 _STORY_TOKENS = flags.DEFINE_integer("story_tokens", 0, "Regroup into stories about this long.")
 _STEPS = flags.DEFINE_integer("steps", 3, "Timed repeats, after one that compiles.")
-_DECODE = flags.DEFINE_bool("decode", True, "Time decoding too.")
-BATCH, WORDS = 80, 12  # As the baseline has them.
+_DECODE = flags.DEFINE_bool("decode", True, "Time decoding.")
+_TRAIN = flags.DEFINE_bool("train", True, "Time training.")
+_PROFILE = flags.DEFINE_bool("profile", False, "Also name the operations that take longest.")
 
 
-def timed(work: Callable[[int], object]) -> tuple[float, float]:
-    """The median seconds of `work`, and how many more its first call took."""
+def timed(work: Callable[[int], object]) -> float:
+    """The median seconds of `work`, after a first call that compiles it."""
     seconds = []
     for i in range(_STEPS.value + 1):
         start = time.perf_counter()
         jax.block_until_ready(work(i))
         seconds.append(time.perf_counter() - start)
-    median = statistics.median(seconds[1:])
-    return median, seconds[0] - median
+        if i == 0:
+            startup.return_freed_memory()  # As the training loop does.
+    return statistics.median(seconds[1:])
 
 
 def matrix_rate(precision: str) -> float:
-    """The FLOP/s of one large product, times the count of devices."""
+    """The best FLOP/s of one large product, times the count of devices."""
     size = 2048 if jax.default_backend() == "cpu" else 8192
     matrix = jnp.ones((size, size), precision)
-    product = jax.jit(lambda x: contract("ij,jk->ik", x, x, precision))
-    return jax.device_count() * 2 * size**3 / timed(lambda _: product(matrix))[0]
+    product = jax.jit(
+        lambda x: jnp.dot(x, x, precision="highest", preferred_element_type="float32")
+    )
+    seconds = timeit.repeat(lambda: product(matrix).block_until_ready(), number=1, repeat=10)
+    return jax.device_count() * 2 * size**3 / min(seconds)
 
 
 def training_flops(m: RecurrentSpec, lines: np.ndarray) -> float:
@@ -86,19 +98,24 @@ def regrouped(split: Split, tokens: int) -> Split:
     return split._replace(story_starts=np.arange(0, len(lengths) + 1, lines))
 
 
-def main(argv: list[str]) -> None:
-    startup.keep_freed_memory()
-    config = read_config(_PRESET.value, [f"--config.train.batch_size={BATCH}", *argv[1:]])
-    model, train, execution, _ = specs(config, jax.default_backend())
-    corpus = Corpus.open(_DATA.value)
-    split = regrouped(corpus.train, _STORY_TOKENS.value) if _STORY_TOKENS.value else corpus.train
-    description = Description(model, WordTokenizer(filled(corpus.vocabulary, model.vocab_size)), 5)
-    loader = DataLoader(
-        split, corpus.tokenized("train", description.tokenizer)[1], description, train
-    )
-    width = execution.steps_per_dispatch
+def described(model: NetworkSpec, corpus: Corpus) -> Description:
+    if model.pretrained_tokenizer():
+        return describe(model, Decoding(), corpus)
+    return Description(model, WordTokenizer(filled(corpus.vocabulary, model.vocab_size)), 5)
+
+
+def time_training(
+    description: Description, corpus: Corpus, train: TrainSpec, execution: Execution
+) -> dict[str, Any]:
+    model, width = description.spec, execution.steps_per_dispatch
+    split, ids = corpus.tokenized("train", description.tokenizer)
+    split = regrouped(split, _STORY_TOKENS.value) if _STORY_TOKENS.value else split
+    if model.traits.sentence_overhead:  # Its steps differ in length, so one batch is repeated.
+        split = split.first(train.batch_size)
+    loader = DataLoader(split, ids, description, train)
     step = make_train_step(build(model, execution), train)
-    state = devices.replicate(initial_state(model, train))
+    frozen = model.frozen_params(execution.precision, training=True)
+    state = devices.replicate(initial_state(model, train)._replace(frozen=frozen))
     # As in training, the next batch is built while an accelerator works on this one.
     dispatches = 1 if jax.default_backend() == "cpu" else 20
 
@@ -108,37 +125,54 @@ def main(argv: list[str]) -> None:
             state, metrics, _ = step(state, loader.training(j * width, width, width))
         return metrics
 
-    start = time.perf_counter()
-    jax.block_until_ready(train_some(0))
-    first_seconds = time.perf_counter() - start
-    startup.return_freed_memory()  # As the training loop does.
-    seconds, _ = timed(lambda i: train_some(i + 1))
-    compile_seconds = first_seconds - seconds
-    speed = train.batch_size * width * dispatches / seconds
+    speed = train.batch_size * width * dispatches / timed(train_some)
     lines = split.padded(np.arange(min(1000, split.size)), split.shape, model.vocab_size)
-    result = {"train_stories_per_s": speed, "train_compile_s": compile_seconds}
+    result: dict[str, Any] = {"train_stories_per_s": speed}
     result["train_tokens_per_s"] = speed * np.count_nonzero(lines[:, 1:]) / len(lines)
+    if not train.negatives and isinstance(model, RecurrentSpec) and model.cache_size:
+        result["train_gflop_per_s"] = speed * training_flops(model, lines) / 1e9
+        result["matrix_gflop_per_s"] = matrix_rate(execution.precision) / 1e9
+    if _PROFILE.value:
+        result["train_profile"] = top_operations(lambda: train_some(0))
+    return result
+
+
+def time_decoding(description: Description, corpus: Corpus, execution: Execution) -> dict[str, Any]:
+    """A pretrained model writes one draft with no plan, as its peers do."""
+    traits, params = description.spec.traits, init_params(description.spec, jax.random.key(0))
+    generator = Generator(description, params, execution)
+    batch = PRETRAINED_BATCH if traits.has_kv_cache else BATCH
+    lines = list(itertools.islice(corpus.text("train"), corpus.train.story_starts[batch]))
+    rows = rows_of([lines[i] for i in corpus.train.story_starts[:batch]])
+    temperature = TEMPERATURE if traits.has_kv_cache else 0.0
+    decoding = Decoding(temperature=temperature, min_tokens=WORDS, max_tokens=WORDS)
+
+    def decode(count: int, seed: int) -> object:
+        request = Request(decoding, seed, batch_size=batch, plan=not traits.plan_inline)
+        return list(generator.batches(rows[:count], count, request))
+
+    speed = batch / timed(functools.partial(decode, batch))
+    result: dict[str, Any] = {"decode_stories_per_s": speed}
+    result["decode_tokens_per_s"] = speed * description.sentences * WORDS
+    result["one_story_ms"] = 1000 * timed(functools.partial(decode, 1))
+    if _PROFILE.value:
+        result["decode_profile"] = top_operations(lambda: decode(batch, 0))
+    return result
+
+
+def main(argv: list[str]) -> None:
+    startup.keep_freed_memory()
+    startup.cache_compiled_programs()
+    config = read_config(_PRESET.value, [f"--config.train.batch_size={BATCH}", *argv[1:]])
+    model, train, execution, _ = specs(config, jax.default_backend())
+    corpus = Corpus.open(_DATA.value)
+    description = described(model, corpus)
+    result = time_training(description, corpus, train, execution) if _TRAIN.value else {}
+    startup.return_freed_memory()
+    result |= time_decoding(description, corpus, execution) if _DECODE.value else {}
     result["peak_rss_mb"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
     if memory := jax.local_devices()[0].memory_stats():
         result["peak_device_mb"] = memory["peak_bytes_in_use"] / 2**20
-    rate = matrix_rate(execution.precision)
-    result["matrix_gflop_per_s"] = rate / 1e9
-    if not train.negatives and isinstance(model, RecurrentSpec) and model.cache_size:
-        result["train_percent_of_matrix_rate"] = 100 * speed * training_flops(model, lines) / rate
-
-    if _DECODE.value:
-        generator = Generator(description, state.params, execution)
-        rows = rows_of([readable(corpus.vocabulary.decode(line)) for line in lines[:BATCH, 0]])
-        request = Request(Decoding(min_tokens=WORDS, max_tokens=WORDS), batch_size=BATCH)
-
-        def decode(count: int) -> tuple[float, float]:
-            seeded = (dataclasses.replace(request, seed=i) for i in range(_STEPS.value + 1))
-            return timed(lambda _: list(generator.batches(rows[:count], count, next(seeded))))
-
-        seconds, result["decode_compile_s"] = decode(BATCH)
-        result["decode_stories_per_s"] = BATCH / seconds
-        result["decode_tokens_per_s"] = BATCH * description.sentences * WORDS / seconds
-        result["one_story_ms"] = 1000 * decode(1)[0]
     print(json.dumps(result))
 
 

@@ -19,19 +19,23 @@ import tempfile
 import numpy as np
 from absl import app, flags
 
-from benchmarks.speed import allocator_settings, measure, report
+from benchmarks.job import BATCH, SENTENCES, WORDS
+from benchmarks.rounds import allocator_settings, module, output_of
+from benchmarks.speed_page import timing_rows
 from storyvae.configs.presets import preset_config
 from storyvae.data.corpus import Corpus
 
 _EOLE = flags.DEFINE_string("eole", None, "The eole command of its own environment.", required=True)
-STORIES, SENTENCES, WORDS = 80, 5, 12
+_DATA = flags.DEFINE_string("data", None, "A prepared folder.", required=True)
+_ROUNDS = flags.DEFINE_integer("rounds", 3, "Turns for each side.")
+_STEPS = flags.DEFINE_integer("steps", 3, "Timed steps in a turn.")
 _SPECIALS = 4
 
 
 def write_job(folder: pathlib.Path, corpus: Corpus, steps: int) -> None:
     """eole's data and config. Words are written as their ids, so both see the same tokens."""
     sizes = preset_config("as2s", "paper").model
-    stories = corpus.train.padded(np.arange(STORIES * steps), corpus.train.shape, sizes.vocab_size)
+    stories = corpus.train.padded(np.arange(BATCH * steps), corpus.train.shape, sizes.vocab_size)
     texts = {"source": stories[:, :-1], "target": stories[:, 1:]}
     for name, lines in texts.items():
         rows = (row[row > 0][:-1] for row in lines.reshape(-1, lines.shape[-1]))
@@ -57,8 +61,8 @@ def write_job(folder: pathlib.Path, corpus: Corpus, steps: int) -> None:
         "training": {
             "model_path": "model",
             "batch_type": "sents",
-            "batch_size": STORIES * SENTENCES,
-            "bucket_size": STORIES * SENTENCES * steps,
+            "batch_size": BATCH * SENTENCES,
+            "bucket_size": BATCH * SENTENCES * steps,
             "train_steps": steps,
             "save_checkpoint_steps": steps,
             "optim": "adam",
@@ -95,7 +99,7 @@ def measure_eole(corpus: Corpus, steps: int) -> dict[str, float]:
         write_job(folder, corpus, steps + 1)
         rates = re.findall(r"/ *(\d+) tok/s", eole(folder, "train", "-config", "job.yaml"))
         options = f"-beam_size 1 -min_length {WORDS} -max_length {WORDS} -max_length_ratio 0"
-        options += f" -batch_type sents -batch_size {STORIES} -compute_dtype fp32 -report_time"
+        options += f" -batch_type sents -batch_size {BATCH} -compute_dtype fp32 -report_time"
         files = "-model_path model -src source -output written"
         log = eole(folder, "predict", *files.split(), *options.split())
         seconds = re.findall(r"(?:Step 0 time|time including all) \(s\): ([\d.]+)", log)
@@ -107,12 +111,12 @@ def measure_eole(corpus: Corpus, steps: int) -> dict[str, float]:
 
 
 def main(argv: list[str]) -> None:
-    values, ours, theirs = flags.FLAGS, [], []
-    command = [sys.executable, "-m", "benchmarks.measure", f"--data={values.data}"]
-    for _ in range(values.rounds):
-        ours.append(measure("as2s", [*command, "--preset=as2s,paper", *argv[1:]], allocator=False))
-        theirs.append(measure_eole(Corpus.open(values.data), values.steps))
-    report("as2s against eole", ours, theirs)
+    ours, theirs = [], []
+    own = f"--data={_DATA.value}", f"--steps={_STEPS.value}", "--preset=as2s,paper", *argv[1:]
+    for _ in range(_ROUNDS.value):
+        ours.append(output_of("as2s", module("measure", *own), {}))
+        theirs.append(measure_eole(Corpus.open(_DATA.value), _STEPS.value))
+    print(*timing_rows({"as2s": {"storyvae": ours, "eole": theirs}}), sep="\n")
 
 
 if __name__ == "__main__":

@@ -18,5 +18,5 @@ jobs:
       - run: make lint
         if: matrix.python == '3.11'
       - run: make test-all demo tour notebooks install-check
-      - run: make stand-ins
+      - run: make stand-ins accelerator-check floors
         if: matrix.python == '3.11'

@@ -1,0 +1,58 @@
+"""One train step and one decode of each family in float32, as a JSON line to compare by.
+
+python -m benchmarks.agreement --data=PREPARED --base=FOLDER --settings=gpu
+"""
+
+import json
+from typing import Any
+
+import jax
+from absl import app, flags
+
+from storyvae.cli.config import read_config, specs
+from storyvae.data.corpus import Corpus
+from storyvae.models.registry import build
+from storyvae.runtime import devices
+from storyvae.sampling.generator import Generator
+from storyvae.sampling.prompts import rows_of
+from storyvae.spec.decoding import Decoding, Request
+from storyvae.training.loader import DataLoader
+from storyvae.training.start import describe
+from storyvae.training.step import initial_state, make_train_step
+
+_DATA = flags.DEFINE_string("data", None, "A prepared folder.", required=True)
+_BASE = flags.DEFINE_string("base", None, "A tiny base.", required=True)
+_SETTINGS = flags.DEFINE_enum("settings", "cpu", ["cpu", "gpu"], "Whose `execution` to use.")
+_STORIES = 8
+
+
+def outcome(corpus: Corpus, preset: str, *fields: str) -> dict[str, Any]:
+    overrides = [f"--config.{x}" for x in (f"train.batch_size={_STORIES}", *fields)]
+    model, train, execution, _ = specs(read_config(f"{preset},tiny", overrides), _SETTINGS.value)
+    description = describe(model, Decoding(), corpus)
+    state = initial_state(model := description.spec, train)
+
+    titles = rows_of(corpus.vocabulary.words[20 : 20 + _STORIES])
+    request = Request(Decoding(max_tokens=8, block_ngrams=1))
+    (stories,) = Generator(description, state.params, execution).batches(titles, _STORIES, request)
+
+    batch = DataLoader(
+        *corpus.tokenized("valid", description.tokenizer), description, train
+    ).training(0)
+    state = devices.replicate(state._replace(frozen=model.frozen_params("float32", training=True)))
+    _, metrics, _ = make_train_step(build(model, execution), train)(state, batch)
+    figures = {name: jax.device_get(metrics[name]).item() for name in ("loss", "gradient_norm")}
+    return figures | {"stories": [story.story for story in stories]}
+
+
+def main(argv: list[str]) -> None:
+    corpus, pretrained = (
+        Corpus.open(_DATA.value),
+        (f"model.base={_BASE.value}", "model.latent_size=8"),
+    )
+    presets = {"cvae_cache": (), "hierarchical": (), "transformer_cvae": pretrained}
+    print(json.dumps({name: outcome(corpus, name, *fields) for name, fields in presets.items()}))
+
+
+if __name__ == "__main__":
+    app.run(main)
