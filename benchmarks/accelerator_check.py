@@ -54,7 +54,8 @@ def check_agreement(data: str, base: pathlib.Path) -> dict[str, Any]:
     """The device has an accelerator's settings and the reference a CPU's, even on a CPU."""
     command = module("agreement", f"--data={data}", f"--base={base}")
     with concurrent.futures.ThreadPoolExecutor() as pool:
-        reference = pool.submit(rounds.output_of, "the CPU", command, {"JAX_PLATFORMS": "cpu"})
+        plain = {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": "--xla_backend_optimization_level=0"}
+        reference = pool.submit(rounds.output_of, "the CPU", command, plain)
         found = rounds.output_of("the device", [*command, "--settings=gpu"], {})
     return {name: compared(found[name], x) for name, x in reference.result().items()}
 

@@ -7,7 +7,7 @@ import json
 from typing import Any
 
 import jax
-from absl import app, flags
+from absl import app, flags, logging
 
 from storyvae.cli.config import read_config, specs
 from storyvae.data.corpus import Corpus
@@ -27,7 +27,9 @@ _STORIES = 8
 
 
 def outcome(corpus: Corpus, preset: str, *fields: str) -> dict[str, Any]:
-    overrides = [f"--config.{x}" for x in (f"train.batch_size={_STORIES}", *fields)]
+    # Zipf's law would decide every word, whatever the network computed.
+    fields += f"train.batch_size={_STORIES}", "train.zipf_bias=False"
+    overrides = [f"--config.{x}" for x in fields]
     model, train, execution, _ = specs(read_config(f"{preset},tiny", overrides), _SETTINGS.value)
     description = describe(model, Decoding(), corpus)
     state = initial_state(model := description.spec, train)
@@ -46,6 +48,7 @@ def outcome(corpus: Corpus, preset: str, *fields: str) -> dict[str, Any]:
 
 
 def main(argv: list[str]) -> None:
+    logging.set_verbosity(logging.WARNING)
     corpus, pretrained = (
         Corpus.open(_DATA.value),
         (f"model.base={_BASE.value}", "model.latent_size=8"),

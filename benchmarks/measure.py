@@ -16,7 +16,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from absl import app, flags
+from absl import app, flags, logging
 
 from benchmarks.job import BATCH, PRETRAINED_BATCH, TEMPERATURE, WORDS
 from benchmarks.profiling import top_operations
@@ -161,6 +161,7 @@ def time_decoding(description: Description, corpus: Corpus, execution: Execution
 
 
 def main(argv: list[str]) -> None:
+    logging.set_verbosity(logging.WARNING)
     startup.keep_freed_memory()
     startup.cache_compiled_programs()
     config = read_config(_PRESET.value, [f"--config.train.batch_size={BATCH}", *argv[1:]])
