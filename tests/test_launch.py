@@ -84,7 +84,7 @@ def test_a_tpu_job_outlives_its_connection_runs_once_and_can_be_stopped(shell, t
     connect = shell(script, "--dry-run", "train", **env).stdout
     first = shell("sh", "-c", connect, wait=False)
     wait_for((tmp_path / "calls").exists, first)
-    os.killpg(first.pid, signal.SIGHUP)
+    os.killpg(first.pid, signal.SIGKILL)
     first.communicate()
 
     again = shell("sh", "-c", connect, wait=False)

@@ -128,7 +128,7 @@ def test_cached_steps_equal_teacher_forcing_with_an_ending_given(base, generator
 def test_every_weight_learns_and_the_frozen_softmax_gives_the_plain_gradient(base):
     generator = with_z_in_the_inputs(base)
     spec = generator.model.spec
-    frozen = spec.frozen_params("float32", training=True)
+    frozen = jax.device_put(spec.frozen_params("float32", training=True))
     batch = forced_batch(generator.description, [StoryEncoder(generator.description)(STORY)], 2, 3)
 
     def gradient(execution):
