@@ -48,14 +48,12 @@ _PROFILE = flags.DEFINE_bool("profile", False, "Also name the operations that ta
 
 
 def timed(work: Callable[[int], object]) -> float:
-    """The median seconds of `work`, after a first call that compiles it."""
+    """The median seconds of `work`, after a first call that warms it up."""
     seconds = []
     for i in range(_STEPS.value + 1):
         start = time.perf_counter()
         jax.block_until_ready(work(i))
         seconds.append(time.perf_counter() - start)
-        if i == 0:
-            startup.return_freed_memory()  # As the training loop does.
     return statistics.median(seconds[1:])
 
 
@@ -125,7 +123,9 @@ def time_training(
             state, metrics, _ = step(state, loader.training(j * width, width, width))
         return metrics
 
-    speed = train.batch_size * width * dispatches / timed(train_some)
+    jax.block_until_ready(train_some(0))
+    startup.return_freed_memory()  # As the training loop does. The next step takes it back.
+    speed = train.batch_size * width * dispatches / timed(lambda i: train_some(i + 1))
     lines = split.padded(np.arange(min(1000, split.size)), split.shape, model.vocab_size)
     result: dict[str, Any] = {"train_stories_per_s": speed}
     result["train_tokens_per_s"] = speed * np.count_nonzero(lines[:, 1:]) / len(lines)

@@ -19,7 +19,7 @@ from typing import Any
 
 import torch
 import transformers
-from absl import app, flags
+from absl import app, flags, logging
 
 from benchmarks.job import PRETRAINED_BATCH, PRETRAINED_TRAIN_BATCH, SENTENCES, TEMPERATURE, WORDS
 
@@ -84,6 +84,8 @@ def with_ctranslate2(tokenizer: Any, prompts: list[str], folder: pathlib.Path) -
 
 
 def main(argv: list[str]) -> None:
+    logging.set_verbosity(logging.WARNING)
+    transformers.logging.disable_progress_bar()
     torch.set_flush_denormal(True)
     with gzip.open(argv[1], "rt", encoding="utf-8", newline="") as file:
         rows = list(itertools.islice(csv.reader(file), 1, PRETRAINED_BATCH + 1))
