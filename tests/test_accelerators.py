@@ -84,7 +84,10 @@ def programs(name, base, execution):
 @pytest.mark.parametrize(
     "name", ["cvae_cache", "plan_cvae", "plan_cache_cvae", "hierarchical", "transformer_cvae"]
 )
-def test_the_step_and_the_sampler_lower_with_no_host_call_and_the_step_with_fixed_loops(name, base):
+def test_the_step_and_the_sampler_lower_with_no_host_call_and_the_step_with_fixed_loops(
+    name, base, monkeypatch
+):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     execution = dataclasses.replace(Execution.for_platform("gpu", "bfloat16"), softmax_rows=16)
     step, sampler = programs(name, base, execution)
     assert (

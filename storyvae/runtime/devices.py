@@ -38,11 +38,14 @@ def jit_for_model(function: Callable[..., PyTree]) -> Any:
 
 
 def _in_full_float32(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
-    """By default, a TPU rounds a product's float32 operands to bfloat16, and a GPU to TF32."""
+    """By default, a TPU rounds a product's float32 operands to bfloat16, and a GPU to TF32.
+
+    A CPU rounds nothing, and asking it not to would lose its fast matrix-vector kernels.
+    """
 
     @functools.wraps(function)
     def exact(*arguments: PyTree) -> PyTree:
-        with jax.default_matmul_precision("highest"):
+        with jax.default_matmul_precision(None if jax.default_backend() == "cpu" else "highest"):
             return function(*arguments)
 
     return exact
