@@ -7,9 +7,11 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from flax import struct
+from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 INIT_RANGE = 0.08
+_FEW_ROWS = 128
 
 
 def uniform_init(key: PRNGKeyArray, shape: tuple[int, ...]) -> Float[Array, "..."]:
@@ -29,6 +31,16 @@ def contract(
     return jnp.einsum(pattern, a, b, preferred_element_type=jnp.float32)
 
 
+def storage_type(precision: str) -> str:
+    """For an array that a loop slices or updates. XLA would widen a whole bfloat16 one on a CPU."""
+    return "uint16" if precision == "bfloat16" else precision
+
+
+def stored(x: Float[Array, "..."], precision: str) -> Array:
+    """Rounded, as `storage_type`. `.view(precision)` gives the numbers back."""
+    return x.astype(precision).view(storage_type(precision))
+
+
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
 def matmul(
     x: Float[Array, "N I"], kernel: Float[Array, "_ _"], precision: str, axes: str = "io"
@@ -37,9 +49,18 @@ def matmul(
 
     Unlike plain autodiff, it keeps `precision` in the backward products too.
     """
-    if len(x) == 1 and precision == "bfloat16":  # A CPU's fast kernel needs two rows.
-        return contract(f"ni,{axes}->no", jnp.tile(x, (2, 1)), kernel, precision)[:1]
-    return contract(f"ni,{axes}->no", x, kernel, precision)
+    rows = len(x)
+    if rows > _FEW_ROWS or jax.default_backend() != "cpu":
+        return contract(f"ni,{axes}->no", x, kernel, precision)
+    if rows == 1 and precision == "bfloat16":  # A CPU's fast kernel needs two rows.
+        x = jnp.tile(x, (2, 1))
+    if axes == "io":
+        return contract("ni,io->no", x, kernel, precision)[:rows]
+    # A CPU repacks the right operand at every call, so the smaller one goes there. Without the
+    # barrier, XLA would swap them back.
+    operands = kernel.astype(precision), x.astype(precision)
+    y = lax.dot_general(*operands, (((1,), (1,)), ((), ())), preferred_element_type=jnp.float32)
+    return lax.optimization_barrier(y).T[:rows]
 
 
 matmul.defvjp(

@@ -18,9 +18,9 @@ from typing import NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, Shaped
 
-from storyvae.nn.linear import Product, contract
+from storyvae.nn.linear import Product, contract, storage_type, stored
 from storyvae.spec.execution import Execution
 from storyvae.types import PyTree
 
@@ -142,22 +142,48 @@ def _forward(
                 cell, lambda i, x: products[i](x), others, before, x, group_context
             )
             states = _put(states, jnp.where(t < group.lengths[:, None], after, 0), group.rows, t)
+            results = [stored(y, p.precision) for y, p in zip(results, products, strict=True)]
             return after, states, _put(tape, results, group.first_block + t)
 
         start = _take(state, group.rows), *carry
         return lax.fori_loop(0, group.lengths[0], run_block, start)[1:], None
 
-    tape = [lax.empty((*shape, product.kernel.shape[1]), jnp.float32) for product in products]
+    tape = [
+        lax.empty((*shape, p.kernel.shape[1]), jnp.dtype(storage_type(p.precision)))
+        for p in products
+    ]
     states = jnp.zeros((*inputs.shape[:2], state.shape[1]))
     (states, tape), _ = lax.scan(run_group, (states, tape), schedule)
     return states, (cell, state, inputs, context, schedule, states, tape)
+
+
+class _Pending(NamedTuple):
+    """Some blocks' inputs and output gradients of one product, not yet in its kernel's gradient."""
+
+    inputs: Shaped[Array, "I slots R"]  # Transposed, as a CPU's bfloat16 kernel needs them.
+    gradients: Shaped[Array, "slots R O"]
+
+    @classmethod
+    def empty(cls, product: Product, slots: int, rows: int) -> "_Pending":
+        (inputs, outputs), kind = product.kernel.shape, storage_type(product.precision)
+        return cls(jnp.zeros((inputs, slots, rows), kind), jnp.zeros((slots, rows, outputs), kind))
+
+    def with_block(self, slot: Array, x: Array, dy: Array, precision: str) -> "_Pending":
+        return _Pending(
+            lax.dynamic_update_index_in_dim(self.inputs, stored(x, precision).T, slot, 1),
+            lax.dynamic_update_index_in_dim(self.gradients, stored(dy, precision), slot, 0),
+        )
+
+    def kernel_gradient(self, precision: str) -> Float[Array, "I O"]:
+        x, dy = lax.collapse(self.inputs, 1), lax.collapse(self.gradients, 0, 2)
+        return contract("in,no->io", x.view(precision), dy.view(precision), precision)
 
 
 class _Gradients(NamedTuple):
     kernels: Matrices
     others: list[Array]
     inputs: Array
-    pending: tuple[Matrices, Matrices]  # Inputs and output gradients, not yet in `kernels`.
+    pending: list[_Pending]
 
 
 def _backward(groups: int, saved: PyTree, d_states: Array) -> PyTree:
@@ -170,14 +196,9 @@ def _backward(groups: int, saved: PyTree, d_states: Array) -> PyTree:
     def rerun(others: list[Array], results: Matrices, *arguments: PyTree) -> PyTree:
         return _run(cell, lambda i, x: _replay(x, products[i], results[i]), others, *arguments)
 
-    def accumulate(kernels: Matrices, pending: tuple[Matrices, Matrices]) -> Matrices:
-        return [
-            kernel
-            + contract(
-                "ni,no->io", lax.collapse(x, 0, 2), lax.collapse(dy, 0, 2), product.precision
-            )
-            for kernel, x, dy, product in zip(kernels, *pending, products, strict=True)
-        ]
+    def accumulate(kernels: Matrices, pending: list[_Pending]) -> Matrices:
+        pairs = zip(pending, products, strict=True)
+        return _add(kernels, [some.kernel_gradient(product.precision) for some, product in pairs])
 
     def run_group(carry: PyTree, group: _Schedule) -> tuple[PyTree, None]:
         first, group_context = _take((state, context), group.rows)
@@ -188,20 +209,21 @@ def _backward(groups: int, saved: PyTree, d_states: Array) -> PyTree:
             block = group.first_block + t
             before = jnp.where(t == 0, first, _take(states, group.rows, t - 1))
             d_after += jnp.where(t < group.lengths[:, None], _take(d_states, group.rows, t), 0)
-            arguments = (
-                others,
-                _take(tape, block),
-                before,
-                _take(inputs, group.rows, t),
-                group_context,
-            )
+            results = [
+                y.view(product.precision).astype(jnp.float32)
+                for y, product in zip(_take(tape, block), products, strict=True)
+            ]
+            arguments = others, results, before, _take(inputs, group.rows, t), group_context
             _, pull, (xs, _) = jax.vjp(rerun, *arguments, has_aux=True)
             d_others, dys, d_before, d_x, d_block_context = pull(d_after)
 
             # Buffer this block's inputs and output gradients. Blocks count down, so the buffer is
             # complete at slot 0, and is then added to the kernels' gradients. The while loop is an
             # "if": it runs at most once, and updates in place where `lax.cond` would copy.
-            pending = _put(total.pending, (xs, dys), block % slots)
+            pending = [
+                some.with_block(block % slots, x, dy, product.precision)
+                for some, x, dy, product in zip(total.pending, xs, dys, products, strict=True)
+            ]
             _, kernels = lax.while_loop(
                 lambda loop: loop[0],
                 lambda loop: (~loop[0], accumulate(loop[1], _after(pending, loop[1]))),
@@ -216,13 +238,10 @@ def _backward(groups: int, saved: PyTree, d_states: Array) -> PyTree:
         d_first, d_context, total = lax.fori_loop(0, group.lengths[0], run_block, start)
         return (_put(d_rows, (d_first, d_context), group.rows), total), None
 
-    xs, dys = (
-        [jnp.zeros((slots, rows, p.kernel.shape[axis]), p.precision) for p in products]
-        for axis in (0, 1)
-    )
+    pending = [_Pending.empty(product, slots, rows) for product in products]
     start = (
         _zeros((state, context)),
-        _Gradients(_zeros(kernels), _zeros(others), _zeros(inputs), (xs, dys)),
+        _Gradients(_zeros(kernels), _zeros(others), _zeros(inputs), pending),
     )
     ((d_state, d_context), total), _ = lax.scan(run_group, start, schedule, reverse=True)
     d_products = [Product(d, p.precision) for d, p in zip(total.kernels, products, strict=True)]

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from storyvae.nn.linear import contract, matmul
+from storyvae.nn.linear import contract, matmul, storage_type, stored
 from storyvae.spec.execution import Execution
 from storyvae.types import PAD, PyTree
 
@@ -131,8 +131,8 @@ def _score_chunk(
     d_layer: OutputLayer | None,
 ) -> tuple[Float[Array, ""], OutputRows, OutputLayer | None]:
     """The loss of some rows, their gradient, and `d_layer` with their share added."""
-    states, copies = rows
-    product = functools.partial(contract, precision=execution.precision)
+    (states, copies), precision = rows, execution.precision
+    product = functools.partial(contract, precision=precision)
     vocab_size = len(layer.bias)
     most_tiles = -(-vocab_size // execution.softmax_words)
     width = -(-vocab_size // most_tiles)
@@ -149,11 +149,11 @@ def _score_chunk(
         logits = product("rh,vh->rv", states, tile.table) + jnp.where(fresh, tile.bias, NEVER)
         peak = logits.max(1)
         exp = jnp.exp(logits - peak[:, None])
-        exps = lax.dynamic_update_index_in_dim(exps, exp.astype(exps.dtype), i, 0)
+        exps = lax.dynamic_update_index_in_dim(exps, stored(exp, precision), i, 0)
         return exps, peaks.at[i].set(peak), sums.at[i].set(exp.sum(1))
 
     shape = most_tiles, len(states)
-    exps = lax.empty((*shape, width), jnp.dtype(execution.precision))
+    exps = lax.empty((*shape, width), jnp.dtype(storage_type(precision)))
     start = exps, jnp.full(shape, NEVER), jnp.zeros(shape)
     exps, peaks, sums = lax.fori_loop(0, tiles, exponentiate, start)
     log_normalisers = jax.nn.logsumexp(peaks, 0, b=sums)
@@ -172,7 +172,8 @@ def _score_chunk(
     def differentiate(i: Array, carry: tuple[Array, PyTree]) -> tuple[Array, PyTree]:
         d_states, d_layer = carry
         # The softmax is `scale * exp`. Scaling the narrow operands spares a pass over the wide one.
-        exp, scale = exps[i], (counts * jnp.exp(peaks[i] - log_normalisers))[:, None]
+        exp = exps[i].view(precision)
+        scale = (counts * jnp.exp(peaks[i] - log_normalisers))[:, None]
         d_states += scale * product("rv,vh->rh", exp, tile_of(layer, i).table)
         if d_layer is None:
             return d_states, None

@@ -6,20 +6,19 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, Shaped
 
+from storyvae.nn.linear import storage_type, stored
 from storyvae.nn.softmax import NEVER
 from storyvae.spec.execution import Execution
 
 
 class KeysAndValues(NamedTuple):
-    """bfloat16 is held as bits, because XLA widens a whole array of it to update it on a CPU."""
-
     keys: Shaped[Array, "B kv_heads M D"]
     values: Shaped[Array, "B kv_heads M D"]
 
     @classmethod
     def empty(cls, shape: tuple[int, int, int, int], execution: Execution) -> "KeysAndValues":
         (rows, heads, length, size), block = shape, execution.kv_block or 1
-        kind = "uint16" if execution.precision == "bfloat16" else "float32"
+        kind = storage_type(execution.precision)
         return cls(*[jnp.zeros((rows, heads, -(-length // block) * block, size), kind)] * 2)
 
     def with_token(
@@ -30,9 +29,7 @@ class KeysAndValues(NamedTuple):
     ) -> "KeysAndValues":
         at = jnp.arange(len(position)), slice(None), position
         pairs = zip(self, new, strict=True)
-        return KeysAndValues(
-            *(old.at[at].set(x.astype(precision).view(old.dtype)) for old, x in pairs)
-        )
+        return KeysAndValues(*(old.at[at].set(stored(x, precision)) for old, x in pairs))
 
     def attend(
         self,

@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
@@ -144,7 +145,8 @@ def _layer(
     qkv = project("qkv", _rms_norm(x, frozen["attention_norm"], config))
     qkv = qkv.reshape(rows, width, -1, config.head_size).swapaxes(1, 2)
     qk, values = jnp.split(qkv, [config.heads + config.kv_heads], 1)
-    queries, keys = jnp.split(_rotate(qk, positions, config), [config.heads], 1)
+    rotation = _rotations(config, cache.keys.shape[2] if cache else width)[positions]
+    queries, keys = jnp.split(_rotate(qk, rotation), [config.heads], 1)
 
     # The query heads that share a key-value head are rows of one product.
     queries = queries.reshape(rows, config.kv_heads, -1, config.head_size) * config.head_size**-0.5
@@ -169,9 +171,14 @@ def _rms_norm(x: Float[Array, "... H"], scale: Array, config: LlamaConfig) -> Fl
     return x * lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + config.norm_epsilon) * scale
 
 
+def _rotations(config: LlamaConfig, length: int) -> Float[Array, "M D"]:
+    """Each position's cosines and sines. As a constant, or XLA computes them anew for each head."""
+    angles = np.outer(np.arange(length, dtype=np.float32), np.float32(config.frequencies))
+    return jnp.asarray(np.concatenate([np.cos(angles), np.sin(angles)], 1))
+
+
 def _rotate(
-    x: Float[Array, "B heads W D"], positions: Int[Array, "#B W"], config: LlamaConfig
+    x: Float[Array, "B heads W D"], rotation: Float[Array, "#B W D"]
 ) -> Float[Array, "B heads W D"]:
-    angles = positions[:, None, :, None] * jnp.array(config.frequencies)
-    (a, b), cos, sin = jnp.split(x, 2, -1), jnp.cos(angles), jnp.sin(angles)
+    (a, b), (cos, sin) = jnp.split(x, 2, -1), jnp.split(rotation[:, None], 2, -1)
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1)
