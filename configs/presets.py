@@ -151,6 +151,7 @@ def preset_config(preset: str, scale: str) -> ConfigDict:
         "seed": 0,
         "max_bad_steps": 10,
         "validation_stories": 0,
+        "patience": 0,
         "zipf_bias": preset not in PRETRAINED,  # A pretrained output layer is frozen.
     }
     # How the trained model decodes unless told otherwise.

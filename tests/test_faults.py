@@ -176,3 +176,13 @@ def test_killed_decoding_resumes_and_writes_each_story_once(tmp_path, cli, refus
     cli(*flags, f"--out={tmp_path / 'unbroken.jsonl'}")
     assert out.read_text() == (tmp_path / "unbroken.jsonl").read_text()
     assert [story["id"] for story in read_jsonl(out)] == [str(i) for i in range(1, 1501)]
+
+
+def test_patience_ends_a_run_that_many_validations_after_its_best(cli, data, tmp_path):
+    fields = "steps=300", "validate_every=10", "patience=2"
+    flags = *(f"--config.train.{x}" for x in fields), f"--data={data}", f"--workdir={tmp_path}"
+    for _ in range(2):  # The same command does not take it further.
+        cli("train", "--config=clm,tiny", "--noshow_samples", *flags, *QUICK)
+        lines = [x for x in read_jsonl(tmp_path / "metrics.jsonl") if "valid_loss" in x]
+        assert len(lines) < 30
+        assert min(lines, key=lambda x: x["valid_loss"]) is lines[-3]

@@ -32,13 +32,14 @@ class TrainSpec:
     zipf_bias: bool = False
     validation_stories: int = 0  # 0: all.
     checkpoint_seconds: int = 0  # The least time between saves, unless validating or stopping.
+    patience: int = 0  # Validations without a new best, after which the run ends. 0: no limit.
 
     def __post_init__(self) -> None:
         check_range(self, "train.", "steps accumulate", 1)
         check_range(self, "train.", "batch_size", 1, MAX_TRAIN_BATCH)
         check_choice(self, "train.", "optimizer", "adam", "nesterov")
         check_range(self, "train.", "kl_cycles", 1, 100)
-        check_range(self, "train.", "free_bits validation_stories checkpoint_seconds", 0)
+        check_range(self, "train.", "free_bits validation_stories checkpoint_seconds patience", 0)
         check_range(self, "train.", "word_dropout", 0, 1)
         check_range(self, "train.", "dropout", 0, 0.99)
         check_range(self, "train.", "log_every checkpoint_every validate_every", 1)

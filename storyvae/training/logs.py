@@ -75,7 +75,8 @@ class RunLog:
             line += f"KL {m['kl']:.2f} x {m['kl_weight']:.2f}  bag {m['bag_of_words']:.2f}  "
         if m["plan"]:
             line += f"plan {m['plan']:.2f}  "
-        line += f"{m['stories_per_second']:.1f} stories/s  {left} left"
+        speed = m["stories_per_second"]
+        line += f"{speed:{'.1f' if speed >= 1 else '.2g'}} stories/s  {left} left"
         if "valid_loss" in m:
             line += f"\nvalidation: loss {m['valid_loss']:.2f}  "
             line += f"KL {m['valid_kl']:.2f}  " if m["kl"] else ""

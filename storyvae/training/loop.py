@@ -63,7 +63,7 @@ class Trainer:
         self._signal, self._saved_at = 0, 0.0
 
     def run(self, samples: Callable[[Params], str] | None = None) -> int:
-        """Trains to the last step, or until a signal. Returns that signal's number, or 0.
+        """Trains to the end, or until a signal. Returns that signal's number, or 0.
 
         After each validation, `samples` writes stories with the weights, to be shown and logged.
         """
@@ -80,7 +80,7 @@ class Trainer:
                 self._log.write_text(step, "config", self._config())
 
             self._saved_at = time.monotonic()
-            while step < self._spec.steps:
+            while step < self._spec.steps and not self._is_out_of_patience(step):
                 state, step, metrics, stopping = self._advance(train_step, state, step)
                 scores = self._save(state, step, metrics, stopping)
                 if stopping and step < self._spec.steps:
@@ -194,6 +194,15 @@ class Trainer:
         self._checkpoints.save(step, state.trees(self._spec.optimizer), notes | scores)
         self._saved_at = time.monotonic()
         return scores
+
+    def _is_out_of_patience(self, step: int) -> bool:
+        """Early stopping. It reads the checkpoints, so a resumed run decides the same."""
+        patience, every = self._spec.patience, self._spec.validate_every
+        if not (patience and step) or step % every:
+            return False
+        self._checkpoints.wait()
+        best = devices.on_first_host(lambda: self._checkpoints.best_first()[0])
+        return step - best >= patience * every
 
     def _is_time_to_save(self) -> bool:
         return time.monotonic() - self._saved_at >= self._spec.checkpoint_seconds
