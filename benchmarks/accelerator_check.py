@@ -21,6 +21,7 @@ from absl import app, flags
 
 from benchmarks import rounds, speed_page, synthetic
 from benchmarks.job import PRETRAINED_TRAIN_BATCH
+from benchmarks.machine import describe_machine
 from benchmarks.rounds import Case, module
 from storyvae.configs.presets import preset_config
 from storyvae.errors import UserError
@@ -112,7 +113,7 @@ def time_settings(data: str, scale: str, deadline: float, notes: list[str]) -> d
 
 
 def check(folder: pathlib.Path) -> dict[str, Any]:
-    start, machine = time.monotonic(), rounds.machine()
+    start, machine = time.monotonic(), describe_machine()
     scale = "tiny" if machine["platform"] == "cpu" else "paper"
     stories, data = folder / "stories.jsonl", _DATA.value or str(folder / "data")
     synthetic.write_stories(stories, 1000 if scale == "tiny" else 10_000)

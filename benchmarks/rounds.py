@@ -2,13 +2,9 @@
 
 import csv
 import gzip
-import importlib.metadata
 import itertools
 import json
 import os
-import pathlib
-import platform
-import re
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
@@ -20,7 +16,6 @@ from storyvae.data.corpus import Corpus
 from storyvae.runtime.startup import ALLOCATOR_SETTINGS
 
 Runs = list[dict[str, Any]]
-_LIBRARIES = "jax", "torch", "transformers", "peft", "ctranslate2"
 
 
 class Case(NamedTuple):
@@ -71,20 +66,3 @@ def write_for_peers(data: str, folder: str, count: int = 2000) -> str:
         rows = ([i, *itertools.islice(lines, size)] for i, size in enumerate(sizes))
         csv.writer(file).writerows([["id", "title"], *rows])
     return path
-
-
-def machine() -> dict[str, str]:
-    """JAX is asked in another process, so that this one never holds an accelerator."""
-    program = "import jax; x = jax.devices(); print(x[0].platform, len(x), 'x', x[0].device_kind)"
-    found = subprocess.check_output([sys.executable, "-c", program], text=True).strip()
-    processor = pathlib.Path("/proc/cpuinfo").read_text()
-    named = re.search(r"model name\s*: (.*)", processor)
-    features = [x for x in ("avx2", "avx512f", "avx512_bf16", "amx_bf16") if f" {x}" in processor]
-    cores = f"{len(os.sched_getaffinity(0))} cores"
-    versions = {x.name.lower(): x.version for x in importlib.metadata.distributions()}
-    return {
-        **dict(zip(("platform", "devices"), found.split(" ", 1), strict=True)),
-        "processor": ", ".join([named[1] if named else platform.machine(), cores, *features]),
-        "python": platform.python_version(),
-        **{name: versions[name] for name in _LIBRARIES if name in versions},
-    }

@@ -14,6 +14,7 @@ from absl import app, flags
 
 from benchmarks import rounds, speed_page
 from benchmarks.job import PRETRAINED_TRAIN_BATCH
+from benchmarks.machine import describe_machine
 from benchmarks.rounds import Case, module
 
 _BF16 = "--config.precision=bfloat16"
@@ -50,7 +51,7 @@ def peer_command(peer: str, stories: str, device: str) -> list[str]:
 
 
 def main(argv: list[str]) -> None:
-    machine = rounds.machine()
+    machine = describe_machine()
     device = "cuda" if machine["platform"] == "gpu" else "cpu"
     shared = f"--data={_DATA.value}", f"--profile={machine['platform'] == 'cpu'}", *argv[1:]
     cases = {x: CASES[x]._replace(flags=[*CASES[x].flags, *shared]) for x in _CASES.value}

@@ -9,14 +9,12 @@ checkpoint. With no --data, it only rebuilds the page from the result files.
 
 import dataclasses
 import pathlib
-import platform
-import re
-import subprocess
 import sys
 
 from absl import app, flags, logging
 from etils import epath
 
+from benchmarks.machine import describe_machine
 from launch.results_page import BASELINES, RUNS, page
 from storyvae.cli.experiment import CommandRunner, Experiment
 from storyvae.cli.scoring import EMBEDDER, LANGUAGE_MODEL
@@ -39,14 +37,6 @@ _STAND_INS = flags.DEFINE_bool("stand_ins", True, "Score fluency and theme. It n
 _LIMIT = flags.DEFINE_integer("limit", 1000, "As in `storyvae evaluate`.", 0)
 
 
-def hardware() -> str:
-    """Asked of another process, so that this one never holds an accelerator."""
-    program = "import jax; print(jax.device_count(), 'x', jax.devices()[0].device_kind)"
-    devices = subprocess.check_output([sys.executable, "-c", program], text=True).strip()
-    named = re.search(r"model name\s*: (.*)", pathlib.Path("/proc/cpuinfo").read_text())
-    return f"{devices}; {named[1] if named else platform.machine()}"
-
-
 def run(name: str, data: str, overrides: list[str]) -> Result:
     preset, *changes = RUNS[name]
     config = (f"--config={preset},{_SCALE.value}", *changes, *overrides)
@@ -57,7 +47,8 @@ def run(name: str, data: str, overrides: list[str]) -> Result:
     result = Result.read(experiment.scores, name)
     assert result.training
     seen = result.training["step"] * result.training["train"]["batch_size"]
-    result.training |= {"flags": config, "stories_seen": seen, "hardware": hardware()}
+    hardware = "{devices}; {processor}".format_map(describe_machine())
+    result.training |= {"flags": config, "stories_seen": seen, "hardware": hardware}
     return result
 
 

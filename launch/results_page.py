@@ -15,6 +15,20 @@ from storyvae.metrics import resampling
 RUNS = {preset: (preset,) for preset in PAPER_PRESETS} | {
     "cvae_cache_50": ("cvae_cache", "--config.model.cache_size=50")
 }
+PUBLISHED = {
+    "Li 2019: CVAE-Cache": "cvae_cache",
+    "Li 2019: CVAE": "cvae",
+    "Li 2019: AS2S-Cache": "as2s_cache",
+    "Li 2019: AS2S": "as2s",
+    "Li 2019: Cont-AS2S": "cont_as2s",
+    "Li 2019: C-LM": "clm",
+    "Wang 2020: Plan-CVAE": "plan_cvae",
+    "Wang 2020: Plan-CVAE*": "plan_cvae_direct",
+    "Wang 2020: Plan-and-Write": "plan_and_write",
+    "Wang 2020: CVAE": "cont_cvae",
+    "Wang 2020: AS2S": "cont_as2s",
+    "Wang 2020: S2S": "s2s",
+}
 BASELINES = {UNRELATED: "unrelated", LOOK_UP: "look_up"}
 
 
@@ -44,6 +58,9 @@ CLAIMS = (
     ),
     Claim("A cache of 20 beats one of 50", (("cvae_cache", "cvae_cache_50"),), {"bleu_2": "up"}),
 )
+_ABOUT_CLAIMS = """## The papers' claims
+
+Each difference has its paired 95% interval. Consistency is the model-made score "on title"."""
 
 
 def verdict(expected: str, difference: float, margin: float) -> str:
@@ -61,22 +78,35 @@ def page(folder: pathlib.Path) -> str:
     for name, result in results.items():
         result.check_comparable(results[UNRELATED], str(paths[name]))
     missing = ", ".join(f"`{name}`" for name in RUNS if name not in results)
+    claims = [x for x in CLAIMS if any(set(pair) <= results.keys() for pair in x.pairs)]
     parts = [
         f"# ROCStories at scale `{folder.name}`",
         f"`python -m launch.reproduce --scale={folder.name}` writes this page from the files "
         "beside it.\nEach preset has one seed, and decodes with its own defaults. "
         "[Evaluating](../../evaluating.md) defines\nthe scores. Both papers trained on 78,527 "
         "stories, at scale `paper`.",
-        f"Not run yet: {missing}." if missing else "",
+        f"Not run: {missing}." if missing else "",
         Table([*results.values(), *paper_rows("rocstories")]).markdown(),
-        "## The papers' claims",
-        "Each difference has its paired 95% interval. Consistency is the model-made score "
-        '"on title".',
-        *("\n".join(_claim(claim, results)) for claim in CLAIMS),
+        "## As a percentage of the published figure",
+        "\n".join(_percentages(results)),
+        _ABOUT_CLAIMS if claims else "",
+        *("\n".join(_claim(claim, results)) for claim in claims),
         "## Runs",
         "\n".join(_runs(results)),
     ]
     return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def _percentages(results: Mapping[str, Result]) -> Iterator[str]:
+    published = {row.name: row.scores for row in paper_rows("rocstories")}
+    keys = [*published[next(iter(PUBLISHED))]]
+    yield f"| run | of | {' | '.join(HEADINGS[key] for key in keys)} |"
+    yield "| --- " * (2 + len(keys)) + "|"
+    for row, name in PUBLISHED.items():
+        if ours := results.get(name):
+            shares = {x: ours.scores[x] / published[row][x] for x in keys if x in ours.scores}
+            cells = (f"{100 * shares[key]:.0f}" if key in shares else "" for key in keys)
+            yield f"| `{name}` | {row} | {' | '.join(cells)} |"
 
 
 def _claim(claim: Claim, results: Mapping[str, Result]) -> Iterator[str]:

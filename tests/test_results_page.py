@@ -33,6 +33,8 @@ def test_each_claim_gets_its_verdict_from_the_result_files(tmp_path):
     ]
     assert verdicts["cvae_cache less cvae", "D-2"] == "no loss shown"
     assert verdicts["cont_cvae less s2s", "D-2"] == "not measured"
+    assert ("plan_cvae less cont_cvae", "D-2") not in verdicts
+    assert "| `cvae` | Li 2019: CVAE |  |  |  |  |  | 36 |  |  |" in page(tmp_path)  # 6 of 16.8.
 
     keep(tmp_path, "s2s", NOISE[1], data="b", distinct_2=1)
     with pytest.raises(UserError, match="not scored with these data"):

@@ -45,9 +45,10 @@ class Experiment(NamedTuple):
         return next((i for i, x in enumerate(steps) if json.dumps(x) != done[i]), len(steps))
 
     def finish(self, steps: Sequence[list[str]], runner: "CommandRunner") -> None:
-        for i in range(self.finished(steps), len(steps)):
-            if self._record.exists():  # What comes after this step no longer holds.
-                self._note(steps[:i])
+        first = self.finished(steps)
+        if first < len(steps) and self._record.exists():  # Its later steps no longer hold.
+            self._note(steps[:first])
+        for i in range(first, len(steps)):
             runner(steps[i])
             self._note(steps[: i + 1])
 
