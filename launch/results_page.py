@@ -34,7 +34,7 @@ BASELINES = {UNRELATED: "unrelated", LOOK_UP: "look_up"}
 
 class Claim(NamedTuple):
     words: str
-    pairs: tuple[tuple[str, str], ...]  # A run with the part, and its twin without.
+    pairs: tuple[tuple[str, str], ...]  # A run with the part, and the same without.
     expected: Mapping[str, str]  # For each score: "up", "down" or "no loss".
 
 
