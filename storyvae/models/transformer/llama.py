@@ -173,7 +173,7 @@ def _rms_norm(x: Float[Array, "... H"], scale: Array, config: LlamaConfig) -> Fl
 
 def _rotations(config: LlamaConfig, length: int) -> Float[Array, "M D"]:
     """Each position's cosines and sines. As a constant, or XLA computes them anew for each head."""
-    angles = np.outer(np.arange(length, dtype=np.float32), np.float32(config.frequencies))
+    angles = np.outer(np.arange(length, dtype=np.float32), np.array(config.frequencies, "float32"))
     return jnp.asarray(np.concatenate([np.cos(angles), np.sin(angles)], 1))
 
 
