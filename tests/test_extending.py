@@ -13,7 +13,8 @@ from scipy import stats
 from storyvae.nn.gaussian import Gaussian
 from tests.helpers import QUICK, ROOT, losses
 
-PRIOR, ROW = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs" / "extending.md").read_text())
+PRIOR = (ROOT / "docs" / "mixture.py").read_text()
+(ROW,) = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs" / "extending.md").read_text())
 PROGRAM = """
 import json, sys, storyvae
 from storyvae.cli.main import run

@@ -80,7 +80,8 @@ class LatentMethods(WritingMethods):
         """Decodes the point `at`, or each point, on the line between two stories' posterior means.
 
         The result has the nearer story's title. A model whose z is too small to hold a sentence
-        also writes from that story's title and plan.
+        also writes from that story's title and plan. A pretrained one writes its own plan, and
+        reads only a title that both stories share.
         """
         starts, ends, points = as_stories(start), as_stories(end), as_numbers("at", at)
         if len(starts) != len(ends) or not points.size:

@@ -1,1 +1,1 @@
-"""The writer, its loss and its folder on disk."""
+"""The families of networks, their shared parts, and the loss."""

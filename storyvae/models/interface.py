@@ -1,4 +1,10 @@
-"""The network interface: all that training, sampling, scoring and probing know of a model."""
+"""The network interface: all that training, sampling, scoring and probing know of a model.
+
+A family defines two classes. Its `NetworkSpec` has `family`, the name that model.json stores, its
+own fields, and `traits`, which is all that other code may read. It may also name a
+`pretrained_tokenizer` and `frozen_params`. Its `Network` has `__call__` for teacher forcing, and
+`begin_story`, `begin_sentence`, `step` and `end_sentence` for the sampler.
+"""
 
 import dataclasses
 import sys

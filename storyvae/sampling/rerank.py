@@ -1,4 +1,7 @@
-"""Chooses the best of several drafts of a story."""
+"""Chooses the best of several drafts of a story.
+
+A pretrained model scores the text alone, and the others their ELBO at the posterior mean.
+"""
 
 import functools
 import re

@@ -48,7 +48,11 @@ class Rake:
         return list(dict.fromkeys(w for w in title if w != UNK and self._is_content[w]))
 
     def of_story(self, title: Sequence[int], sentences: Sequence[Sequence[int]]) -> list[int]:
-        """Each sentence's best unused word; failing that a used one, and then a stop word."""
+        """Each sentence's best unused word; failing that a used one, and then any token.
+
+        A word scores its degree over its frequency, in runs between stop words. Ties go to a word
+        that is no name, then to the most mentioned, then to the last.
+        """
         degree: collections.Counter[int] = collections.Counter()
         frequency: collections.Counter[int] = collections.Counter()
         for sentence in sentences:

@@ -1,4 +1,9 @@
-"""Splits a story into sentences, by rule. Raw, tokenised and lower-cased text all work."""
+"""Splits a story into sentences, by rule. Raw, tokenised and lower-cased text all work.
+
+A sentence ends at a stop, even with no space after it, and at a blank line or a line break. It goes
+on past an abbreviation, a stop inside a short quotation or before its speaker, and a break before a
+small letter or in hard-wrapped text.
+"""
 
 import itertools
 import re

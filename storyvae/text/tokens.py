@@ -2,6 +2,7 @@
 
 Raw text and text that was already tokenised give the same tokens. For that, every kind of double
 quote becomes `"`, and a full stop is split from its word wherever it stands, not only at the end.
+NLTK 3.9 and 3.10 give the same tokens.
 """
 
 import functools

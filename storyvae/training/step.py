@@ -2,6 +2,9 @@
 
 No random key is carried: a story's noise depends on (seed, step, row in the whole
 batch), so the update is the same on any number of devices and after any restart.
+
+Shapes follow the corpus's longest line, so no token is dropped. Gradients are reduced once a step,
+outside every loop but that of `steps_per_dispatch`.
 """
 
 from collections.abc import Callable

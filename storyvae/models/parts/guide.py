@@ -1,8 +1,16 @@
 """The guide of `plan_cache_cvae`, which conditions every step of a decoder on a few words.
 
-The words are of a few kinds, such as the title's and the keyword. Their pooled embeddings are added
-to each input, with a coverage vector of the kinds already written, and a pointer may copy any of
-them. Each layer that writes into the decoder starts at zero, so a trained model can gain a guide.
+The words are of four kinds: the keyword, the title's unused words, its used words, and the story's
+latest. A planner's guide has the title's alone, so that each keyword sees the whole title.
+
+- Their pooled embeddings and the sentence's position join the condition c, so the prior knows the
+  keyword and when to end.
+- The pools and z are added to every input of the decoder, which soon forgets an initial state.
+- A coverage vector says which kinds the sentence has used, so the keyword is written once.
+- A residual ReLU layer before the tied softmax adds depth at little cost.
+- A pointer may copy any of the words, so names and rare words of the title come back.
+
+Each layer that writes into the decoder starts at zero, so a trained model can gain a guide.
 """
 
 from typing import NamedTuple

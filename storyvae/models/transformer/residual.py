@@ -2,7 +2,7 @@
 
 Each token is a unit vector in the whitened principal components of the base's output table, and the
 posterior's mean starts at their sum. The decoder gets z less its prior's mean, so at that mean it
-writes as it would with no latent.
+writes as it would with no latent. No gradient reaches the adapter through z.
 """
 
 import jax.numpy as jnp
