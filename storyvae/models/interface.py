@@ -14,6 +14,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from storyvae.errors import UserError
 from storyvae.models.batch import StoryBatch
 from storyvae.models.parts.latent import LatentInput, LatentOutput
 from storyvae.nn.dropout import Dropout
@@ -57,6 +58,14 @@ class NetworkSpec:
     def for_run(self, source: "NetworkSpec | None") -> "NetworkSpec":
         """As a run records it. Refuses a run that cannot start from `source`, or from nothing."""
         return self
+
+    def for_export(self) -> "NetworkSpec":
+        """As it may leave this machine: with none of its folders."""
+        return self
+
+    def on_base(self, base: str) -> "NetworkSpec":
+        """With its pretrained base read from this folder or Hugging Face id."""
+        raise UserError("this model has no pretrained base; leave out base.")
 
     def pretrained_tokenizer(self) -> Tokenizer | None:
         """Without one, a model has the commonest words of its corpus."""

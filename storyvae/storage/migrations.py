@@ -18,7 +18,7 @@ MIGRATIONS: dict[str, list[Callable[[Record], Record]]] = {
     "corpus": [lambda record: record | {"has_text": False}],
     "model": [lambda record: record | {"model": with_family(record["model"])}],
     **{kind: [] for kind in ("vocabulary", "run", "checkpoint", "stories", "scores", "sheets")},
-    "direction": [],
+    **{kind: [] for kind in ("direction", "job", "sweep")},
 }
 VERSIONS = {kind: len(steps) + 1 for kind, steps in MIGRATIONS.items()}
 

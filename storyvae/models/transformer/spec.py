@@ -74,6 +74,15 @@ class TransformerSpec(NetworkSpec):
             raise UserError(f"--init_from was trained on {source.base}; set model.base to that.")
         return dataclasses.replace(self, base=base, base_checksum=checksum)
 
+    def for_export(self) -> "TransformerSpec":
+        base = f"./{os.path.basename(self.base)}" if os.path.isabs(self.base) else self.base
+        return dataclasses.replace(self, base=base)
+
+    def on_base(self, base: str) -> "TransformerSpec":
+        folder = os.path.expanduser(base)
+        base = os.path.abspath(folder) if os.path.isdir(folder) else base
+        return dataclasses.replace(self, base=base)
+
     def pretrained_tokenizer(self) -> SubwordTokenizer:
         return read_tokenizer(self.base)
 
