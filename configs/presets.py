@@ -164,7 +164,7 @@ def preset_config(preset: str, scale: str) -> ConfigDict:
         "plan_temperature": 0.0,
         "block_ngrams": 0,
         "min_tokens": 1,
-        "max_tokens": 31,
+        "max_tokens": config_dict.placeholder(int),  # The training data decides.
         "rarity": 0.0,
         "plan_rarity": 0.0,
         "stop_penalty": 0.0,
@@ -194,5 +194,6 @@ def preset_config(preset: str, scale: str) -> ConfigDict:
         if preset == "plan_cache_cvae":
             config.model.update(at(scale, _GUIDED))
             config.train.update(at(scale, _GUIDED_TRAIN))
-            config.decoding = {x: getattr(DECODINGS["balanced"], x) for x in config.decoding}
+            fields = set(config.decoding) - {"max_tokens"}
+            config.decoding.update({x: getattr(DECODINGS["balanced"], x) for x in fields})
     return config

@@ -18,7 +18,6 @@ _TRAIN = {
 def get_config(choice: str = "") -> ConfigDict:
     preset, scale = presets.parse(choice)
     config = presets.preset_config(preset, scale)
-    config.decoding.max_tokens = 64
     if preset in presets.PRETRAINED:
         config.train.update(batch_size=1, validation_stories=8)
         return config.lock()

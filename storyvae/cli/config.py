@@ -4,7 +4,7 @@ import dataclasses
 import importlib.util
 import pathlib
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from absl import flags
 from ml_collections import ConfigDict, config_flags
@@ -56,16 +56,18 @@ def read_config(choice: str, overrides: Sequence[str] = ()) -> ConfigDict:
     return values.config
 
 
+def given(config: ConfigDict, section: str) -> dict[str, Any]:
+    """The fields of a section that are not left unset."""
+    return {name: value for name, value in config.get(section, {}).items() if value is not None}
+
+
 def specs(config: ConfigDict, platform: str) -> Specs:
     try:
-        chosen = {
-            name: value for name, value in config.get("execution", {}).items() if value is not None
-        }
         execution = dataclasses.replace(
-            Execution.for_platform(platform, config.precision), **chosen
+            Execution.for_platform(platform, config.precision), **given(config, "execution")
         )
         model = model_spec(**with_family(dict(config.model)))
-        decoding = Decoding(**config.get("decoding", {}))
+        decoding = Decoding(**given(config, "decoding"))
         train = TrainSpec(**config.train)
         if execution.static_shapes:  # Sampling would save no product, and still cost perplexity.
             train = dataclasses.replace(train, negatives=0)

@@ -49,7 +49,7 @@ def define_flags(values: flags.FlagValues) -> None:
 
 def run(values: flags.FlagValues, overrides: list[str]) -> int:
     common.require(values, "config")
-    from storyvae.cli.config import read_config, specs
+    from storyvae.cli.config import given, read_config, specs
 
     config = read_config(values.config, overrides)
     if values.print_config:
@@ -66,15 +66,16 @@ def run(values: flags.FlagValues, overrides: list[str]) -> int:
 
     from storyvae.data.corpus import Corpus
     from storyvae.spec.decoding import Request
-    from storyvae.storage.model_folder import SHIPPED_MODEL, Description, read_model
+    from storyvae.storage.model_folder import Description, read_model
     from storyvae.training.loop import Trainer
     from storyvae.training.start import describe
 
     corpus, source, workdir = Corpus.open(values.data), None, epath.Path(values.workdir)
     if values.init_from:
-        source = read_model(SHIPPED_MODEL if values.init_from == "shipped" else values.init_from)
-    held = Description.read(workdir) if source and (workdir / "model.json").exists() else None
-    description = describe(model, decoding, corpus, source, held)
+        source = read_model(values.init_from)
+    held = Description.read(workdir) if (workdir / "model.json").exists() else None
+    description = describe(model, decoding, corpus, source, held, **given(config, "decoding"))
+    decoding = description.decoding
     trainer = Trainer(description, train, execution, corpus, values.workdir, source)
 
     def samples(params: Params) -> str:

@@ -67,6 +67,7 @@ class Corpus:
     valid: Split
     fingerprint: str
     text_folder: epath.Path | None  # Format 1 kept no text.
+    _subwords: dict[tuple[str, Tokenizer], Split] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def open(cls, path: str) -> "Corpus":
@@ -122,11 +123,13 @@ class Corpus:
         if tokenizer.vocabulary:
             known = tokenizer.vocabulary.encode(self.vocabulary.words[len(SPECIALS) :])[:-1]
             return split, np.array([*range(len(SPECIALS)), *known], np.int32)
-        lines = [np.array(tokenizer.encode(line), np.int32) for line in self.text(name)]
-        if len(lines) != len(split.line_starts) - 1:
-            raise UserError(f"{self.text_folder} holds damaged text; run `storyvae prepare` again.")
-        split = Split(np.concatenate(lines), np.cumsum([0, *map(len, lines)]), split.story_starts)
-        return split, np.arange(len(tokenizer.tokens), dtype=np.int32)
+        if (name, tokenizer) not in self._subwords:
+            lines = [np.array(tokenizer.encode(line), np.int32) for line in self.text(name)]
+            if len(lines) != len(split.line_starts) - 1:
+                raise UserError(f"{self.text_folder} holds damaged text; prepare it again.")
+            arrays = np.concatenate(lines), np.cumsum([0, *map(len, lines)]), split.story_starts
+            self._subwords[name, tokenizer] = Split(*arrays)
+        return self._subwords[name, tokenizer], np.arange(len(tokenizer.tokens), dtype=np.int32)
 
 
 @functools.lru_cache(maxsize=4)

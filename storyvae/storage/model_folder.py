@@ -30,9 +30,9 @@ from storyvae.text.tokenizers.words import WordTokenizer
 from storyvae.types import Params
 
 SHIPPED_MODEL = pathlib.Path(__file__).parents[1] / "shipped"
-NAMED_MODELS = {"shipped": SHIPPED_MODEL} | {
-    x: SHIPPED_MODEL / x for x in ("smol-360m", "smol-1.7b")
-}
+NAMED_MODELS = {x: SHIPPED_MODEL / x for x in ("smol-360m", "smol-1.7b")}
+NAMED_MODELS |= {"embedded": SHIPPED_MODEL, "shipped": SHIPPED_MODEL}
+DEFAULT_MODEL = "smol-360m"
 _WEIGHTS = "weights.npz"
 
 
@@ -41,8 +41,9 @@ class Description(NamedTuple):
 
     spec: NetworkSpec
     tokenizer: Tokenizer
-    sentences: int  # In a story. The most, if stories are open-ended.
+    sentences: int  # The most in a training story.
     decoding: Decoding = Decoding()  # Unless the user says otherwise.
+    sentence_counts: tuple[int, ...] = ()  # Training stories of 1, 2, ... sentences, if they vary.
 
     def write(self, folder: epath.Path, training: dict[str, Any] | None = None) -> None:
         """Comes after the weights of an export, whose checksum it records."""
@@ -57,13 +58,15 @@ class Description(NamedTuple):
             "model",
             model={"family": self.spec.family} | dataclasses.asdict(self.spec),
             sentences=self.sentences,
+            sentence_counts=self.sentence_counts,
             decoding=dataclasses.asdict(self.decoding),
             training=training,
             checksums=checksums,
         )
 
     @classmethod
-    def read(cls, folder: epath.Path) -> "Description":
+    def read(cls, folder: epath.Path, base: str | None = None) -> "Description":
+        """`base` says where the pretrained base is, in place of the stored name."""
         if not (folder / "model.json").exists():
             raise UserError(
                 f"{folder} holds no model; name a workdir of `train`, a folder from `export`, "
@@ -71,13 +74,14 @@ class Description(NamedTuple):
             )
         record = read_record(folder / "model.json", "model")
         try:
-            spec, decoding = model_spec(**record["model"]), Decoding(**record.get("decoding", {}))
-            sentences = int(record["sentences"])
-        except (KeyError, TypeError):
+            spec, decoding = model_spec(**record["model"]), Decoding(**record["decoding"])
+            sentences, counts = int(record["sentences"]), tuple(map(int, record["sentence_counts"]))
+        except (KeyError, TypeError, ValueError):
             raise UserError(
                 f"{folder / 'model.json'} has unknown or missing fields; restore it, or "
                 "upgrade storyvae."
             ) from None
+        spec = spec.on_base(base) if base else spec
         tokenizer = spec.pretrained_tokenizer() or WordTokenizer(read_vocabulary(folder))
         if len(tokenizer.tokens) != spec.vocab_size:
             raise UserError(
@@ -85,7 +89,7 @@ class Description(NamedTuple):
             )
         if tokenizer.vocabulary:
             check_unchanged(record, folder / VOCABULARY, tokenizer.vocabulary.checksum)
-        return cls(spec, tokenizer, sentences, decoding)
+        return cls(spec, tokenizer, sentences, decoding, counts)
 
 
 class SavedModel(NamedTuple):
@@ -103,10 +107,10 @@ def folder_of(path: epath.PathLike) -> epath.Path:
     return epath.Path(NAMED_MODELS.get(str(path).lower(), path))
 
 
-def read_model(path: epath.PathLike) -> SavedModel:
+def read_model(path: epath.PathLike, base: str | None = None) -> SavedModel:
     """Opens an export, a workdir at its best checkpoint, a shipped model or an hf:// one."""
     folder = folder_of(path)
-    description = Description.read(folder)
+    description = Description.read(folder, base)
     if not (folder / "run.json").exists():
         record, path = read_record(folder / "model.json", "model"), folder / _WEIGHTS
         params = _read_weights(path)

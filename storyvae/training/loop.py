@@ -208,7 +208,7 @@ class Trainer:
         return time.monotonic() - self._saved_at >= self._spec.checkpoint_seconds
 
     def _config(self) -> str:
-        spec, _, _, decoding = self.description
+        spec, decoding = self.description.spec, self.description.decoding
         parts = {"model": spec, "train": self._spec, "execution": self._execution}
         return json.dumps(parts | {"decoding": decoding}, indent=2, default=dataclasses.asdict)
 

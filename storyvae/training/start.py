@@ -2,14 +2,16 @@
 
 import dataclasses
 import logging
+from typing import Any
 
 import numpy as np
 from flax import traverse_util
 
-from storyvae.data.corpus import Corpus
+from storyvae.data.corpus import Corpus, Split
 from storyvae.errors import UserError
 from storyvae.models.interface import NetworkSpec
 from storyvae.models.registry import param_shapes
+from storyvae.spec.checks import MAX_LINE_TOKENS
 from storyvae.spec.decoding import Decoding
 from storyvae.storage.model_folder import Description, SavedModel
 from storyvae.text.tokenizers.words import WordTokenizer
@@ -17,6 +19,7 @@ from storyvae.text.vocabulary import SPECIALS, Vocabulary
 from storyvae.types import UNK, Params
 
 _LOG = logging.getLogger(__name__)
+_FIXED_SHARE = 0.9  # If so many stories have one count of sentences, a model need not learn to end.
 
 
 def describe(
@@ -25,10 +28,12 @@ def describe(
     corpus: Corpus,
     source: SavedModel | None = None,
     held: Description | None = None,
+    **options: Any,
 ) -> Description:
-    """The corpus decides the words, unless a base does, and whether stories end by themselves.
+    """The corpus decides the words, unless a base does, and the length of stories and sentences.
 
     The corpus's words are added to a source's, unless the workdir holds a run that began without.
+    `options` are the fields of the decoding that the user chose.
     """
     spec = spec.for_run(source.description.spec if source else None)
     tokenizer = spec.pretrained_tokenizer()
@@ -39,12 +44,21 @@ def describe(
             kept = held and held.tokenizer.tokens == known.words
             words = known if kept else Vocabulary([*known.words, *new])
         tokenizer = WordTokenizer(words)
-    counts = np.diff(corpus.train.story_starts) - 1
-    open_ended = bool(counts.min() < counts.max())
+    counts = np.bincount(np.diff(corpus.train.story_starts) - 2).tolist()
+    open_ended = bool(tokenizer.vocabulary) and max(counts) < _FIXED_SHARE * sum(counts)
+    open_ended = held.spec.open_ended if held else open_ended
     spec = dataclasses.replace(spec, vocab_size=len(tokenizer.tokens), open_ended=open_ended)
     if source:
         _check_fit(dataclasses.replace(spec, vocab_size=source.description.spec.vocab_size), source)
-    return Description(spec, tokenizer, int(counts.max()), decoding)
+    limit = {"max_tokens": _max_tokens(corpus.tokenized("train", tokenizer)[0])}
+    varied = tuple(counts) if max(counts) < sum(counts) else ()
+    return Description(spec, tokenizer, len(counts), decoding.changed(**limit | options), varied)
+
+
+def _max_tokens(split: Split) -> int:
+    """A tenth more than the longest sentence has."""
+    longest = np.delete(np.diff(split.line_starts), split.story_starts[:-1]).max() - 1
+    return int(np.clip(longest + longest // 10, Decoding.max_tokens, MAX_LINE_TOKENS))
 
 
 def with_weights_of(source: SavedModel, fresh: Params) -> Params:
