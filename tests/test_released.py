@@ -9,43 +9,119 @@ import numpy as np
 import pytest
 
 import storyvae
+from storyvae import Story
 from storyvae.cli.main import run as run_command
 from storyvae.data.corpus import Corpus
 from storyvae.data.readers import read_stories
+from storyvae.errors import UserError
 from storyvae.spec.decoding import Decoding
 from storyvae.storage.model_folder import NAMED_MODELS, SHIPPED_MODEL, read_model
 from tests.helpers import DEMO, QUICK, RELEASED, losses, read_jsonl
 
 TITLES = RELEASED / "data" / "test.csv"
-
-
 RUNS = "", "hierarchical", "plan_cvae", "plan_and_write"
 
+# What the release gave in float32 for each model, from the stories and options below.
+ANSWERS = json.loads((RELEASED / "answers.json").read_text())
+CAT = Story(
+    title="The Old Cat",
+    sentences=(
+        "Tom had a cat.",
+        "It was old.",
+        "He went to the store.",
+        "He found a blanket.",
+        "The cat was happy.",
+    ),
+)
+STORIES = [
+    Story(title="The dog", sentences=("Tom had a dog.", "It ran to the park.", "He was sad!")),
+    Story(title="", sentences=("Ann made a cake.", "She ate it.", "Then she went to bed.")),
+]
+GREEDY = {
+    "temperature": 0,
+    "plan_temperature": 0,
+    "latent_temperature": 0,
+    "name_temperature": 0,
+    "first_temperature": 0,
+    "best_of": 1,
+    "max_tokens": 6,
+}
 
-def written(path):
-    """One stored story has half a contraction, which is now spelled out."""
-    return [(x["story"].replace(" N't", " Not"), x.get("plan", [])) for x in read_jsonl(path)]
+
+@pytest.fixture(scope="module")
+def transformer(tmp_path_factory):
+    """A copy of the stored transformers, which name their base's folder in full as a run does."""
+    folder = shutil.copytree(RELEASED / "transformer", tmp_path_factory.mktemp("stored") / "copy")
+    for path in folder.glob("*/model.json"):
+        record = json.loads(path.read_text())
+        record["model"]["base"] = str(RELEASED / "transformer" / "base")
+        path.write_text(json.dumps(record))
+    return folder
 
 
-@pytest.mark.parametrize("model", ["export", *(os.path.join(run, "workdir") for run in RUNS)])
-def test_stored_models_write_the_stories_that_they_wrote(cli, tmp_path, monkeypatch, model):
-    """The stored planners chose "." as a keyword, so the ban on punctuation is lifted."""
-    monkeypatch.setattr("storyvae.sampling.token_sampler.is_word", bool)
-    flags = f"--model={RELEASED / model}", f"--titles={TITLES}", "--temperature=0.8"
-    cli("generate", *flags, f"--out={tmp_path / 'out'}")
-    assert written(tmp_path / "out") == written((RELEASED / model).parent / "stories.jsonl")
+def assert_scores(model, stories, answers):
+    scores = model.score(stories, draws=2)
+    for name in ("log_likelihood", "kl"):
+        found = [getattr(score, name) for score in scores]
+        np.testing.assert_allclose(found, answers[name], rtol=1e-4, atol=1e-4, err_msg=name)
 
 
-def test_the_shipped_model_writes_the_stories_that_it_wrote(cli, tmp_path):
-    cli("generate", f"--titles={TITLES}", "--decoding=balanced", f"--out={tmp_path / 'out'}")
-    assert written(tmp_path / "out") == written(RELEASED / "shipped" / "stories.jsonl")
+@pytest.mark.parametrize("name", ["export", *(os.path.join(run, "workdir") for run in RUNS)])
+def test_stored_models_give_their_stored_likelihoods(name):
+    assert_scores(storyvae.load(RELEASED / name), [CAT], ANSWERS[name])
 
 
-def test_a_stored_job_is_finished(cli, tmp_path):
+def test_the_embedded_model_gives_its_stored_likelihoods():
+    assert_scores(storyvae.load("shipped"), [CAT], ANSWERS["shipped"])
+
+
+@pytest.mark.parametrize("name", ["residual", "additive", "open_ended", "workdir"])
+def test_stored_transformers_give_their_stored_likelihoods_and_latents(transformer, name):
+    """The exports have random weights. `additive` has residual_latent=False and a gated cache."""
+    model, answers = storyvae.load(transformer / name), ANSWERS[f"transformer/{name}"]
+    assert_scores(model, STORIES, answers)
+    for kind, method in (("posterior", model.encode), ("prior", model.prior)):
+        if kind in answers:
+            found = [latents.mean for latents in method(STORIES)]
+            np.testing.assert_allclose(found, answers[kind], rtol=1e-4, atol=1e-4, err_msg=kind)
+
+
+@pytest.mark.parametrize("name", ["residual", "additive", "open_ended", "workdir"])
+def test_stored_transformers_write_their_stored_greedy_story(transformer, name):
+    answers = ANSWERS[f"transformer/{name}"]
+    story = storyvae.load(transformer / name).generate("The lake", **GREEDY, sentences=3)
+    assert [[*story.sentences], [*story.plan]] == [answers["sentences"], answers["plan"]]
+
+
+def test_a_stored_direction_steers_its_own_model_and_no_other(transformer):
+    path, model = transformer / "direction.json", storyvae.load(transformer / "residual")
+    numbers = json.loads(path.read_text())["direction"]
+    story = model.generate("The lake", **GREEDY, mood=path, mood_amount=20)
+    assert story == model.generate("The lake", **GREEDY, mood=numbers, mood_amount=20)
+    assert [*story.sentences] != ANSWERS["transformer/residual"]["sentences"]
+    with pytest.raises(UserError, match="another model"):
+        storyvae.load(transformer / "workdir").generate("The lake", mood=path)
+
+
+def test_a_stored_transformer_run_resumes_on_stored_data(cli, transformer, tmp_path):
+    """The step is tiny, so that the weights must validate as they did."""
+    workdir = shutil.copytree(transformer / "workdir", tmp_path / "run")
+    fields = f"model.base={RELEASED / 'transformer' / 'base'}", "train.steps=21"
+    flags = f"--flagfile={transformer / 'train.flags'}", f"--data={transformer / 'data'}"
+    flags += (*(f"--config.{x}" for x in fields), "--config.train.learning_rate=1e-9")
+    assert "Resuming from step 20" in cli("train", *flags, f"--workdir={workdir}")
+    *earlier, before, after = losses(workdir)
+    assert [*earlier, before] == losses(transformer / "workdir")
+    for name in ("valid_reconstruction", "valid_plan", "valid_kl"):
+        assert after[name] == pytest.approx(before[name], rel=1e-3), name
+
+
+def test_a_stored_job_keeps_its_stories_and_is_finished(cli, tmp_path):
     out = shutil.copytree(RELEASED / "job", tmp_path / "job") / "stories.jsonl"
     flags = f"--model={RELEASED / 'export'}", f"--titles={TITLES}", "--temperature=0.8"
     assert "resuming after 2" in cli("generate", *flags, f"--out={out}")
-    assert written(out) == written(RELEASED / "stories.jsonl")
+    assert out.read_text().startswith((RELEASED / "job" / "stories.jsonl.partial").read_text())
+    assert [story["id"] for story in read_jsonl(out)] == [x.id for x in read_stories(str(TITLES))]
 
 
 def test_stored_stories_get_their_stored_scores(cli):
