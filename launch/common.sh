@@ -17,7 +17,10 @@ usage() {
 quoted() {
   local word line= quote="'\\''"
   for word; do
-    [[ $word =~ ^[A-Za-z0-9_./:=,@+-]+$ ]] || word="'${word//\'/"$quote"}'"
+    if [[ ! $word =~ ^[A-Za-z0-9_./:=,@+-]+$ ]]; then
+      word=${word//\'/$quote}  # Inside double quotes, bash 3.2 reads a replacement differently.
+      word="'$word'"
+    fi
     line+="$word "
   done
   printf '%s\n' "${line% }"

@@ -2,7 +2,9 @@
 # usage: [NODES=1] [GPUS=1] [CPUS=8] launch/slurm.sh [--dry-run] (train | generate | sweep) [FLAG...]
 # Submits a job with one task, of CPUS cores, for each of GPUS GPUs on each of NODES nodes. A sweep
 # is an array of such jobs. Set the partition and time with sbatch's own variables, SBATCH_PARTITION
-# and SBATCH_TIMELIMIT. Stop it with `scancel --signal=TERM JOB`: plain scancel kills it unsaved.
+# and SBATCH_TIMELIMIT. STORYVAE is the program (default: storyvae).
+# To save and stop, run `scancel --state=PENDING JOB` and then `scancel --signal=TERM JOB`. The first
+# drops a sweep's waiting tasks, which no signal reaches. Plain scancel kills a job unsaved.
 # Tested against a stand-in for sbatch; not yet run on a real cluster.
 source "$(dirname "$0")/common.sh"
 

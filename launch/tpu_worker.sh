@@ -8,6 +8,10 @@ if [ "$1" = stop ]; then
 fi
 job=$jobs/$1
 shift
+if ! command -v "$1" >/dev/null; then
+  echo "error: $1 is not on the PATH of ssh on $(hostname); set STORYVAE to its full path there."
+  exit 127
+fi
 if mkdir "$job" 2>/dev/null; then
   : >"$job/log"
   jobs=$jobs job=$job setsid sh -c '

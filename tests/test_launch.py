@@ -42,41 +42,50 @@ def shell(tmp_path):
 @pytest.mark.parametrize(
     ("name", "asks"),
     [
-        ("local", None),
         ("slurm", "--nodes=2 --ntasks-per-node=4 --gpus-per-node=4 --cpus-per-task=8"),
         ("tpu", "ssh pod --zone=z --worker=all"),
     ],
 )
+@pytest.mark.parametrize("bash", [{}, {"BASH_COMPAT": "32"}], ids=["installed", "as on macOS"])
 def test_arguments_arrive_unchanged_and_a_dry_run_prints_the_same_command(
-    shell, tmp_path, name, asks
+    shell, tmp_path, name, asks, bash
 ):
     script = ROOT / "launch" / f"{name}.sh"
-    printed = shell(script, "--dry-run", "generate", AWKWARD).stdout
+    printed = shell(script, "--dry-run", "generate", AWKWARD, **bash).stdout
     assert not (tmp_path / "calls").exists()
-    assert (
-        shell(script, "generate", AWKWARD).returncode == shell("sh", "-c", printed).returncode == 0
-    )
-    expected = ["generate", AWKWARD] + (["--distributed"] if asks else [])
+    assert shell(script, "generate", AWKWARD, **bash).returncode == 0
+    assert shell("sh", "-c", printed).returncode == 0
+    expected = ["generate", AWKWARD, "--distributed"]
     assert (tmp_path / "calls").read_text().splitlines() == expected * 2
-    assert not asks or asks in (tmp_path / "scheduler").read_text()
+    assert asks in (tmp_path / "scheduler").read_text()
     assert not (tmp_path / "sprung").exists()
     assert shell(script).stderr.startswith("usage:")
 
 
-def test_a_sweep_on_slurm_is_an_array_with_a_task_for_each_run(shell, tmp_path):
-    env = {"PRESETS": "cvae as2s", "SEEDS": "3 4", "VIA": "slurm", "STORYVAE": "real"}
-    command = ROOT / "launch" / "sweep.sh", "data", "gs://b/", "--config.train.steps=9"
-    assert shell(*command, SLURM_ARRAY_TASK_ID="2", **env).returncode == 0
+def test_a_sweep_on_slurm_is_an_array_with_a_task_for_each_run(shell, data, tmp_path):
+    lists = "--presets=cvae,as2s", "--seeds=3,4", "--train_only", f"--data={data}", "--root=runs"
+    command = ROOT / "launch" / "slurm.sh", "sweep", *lists, "--config.train.steps=9"
+    env = {"STORYVAE": "real", "PYTHONPATH": str(ROOT), "SLURM_ARRAY_TASK_ID": "2"}
+    assert shell(*command, **env).returncode == 0
     assert "--cpus-per-task=8 --array=0-3 " in (tmp_path / "scheduler").read_text()
     assert (tmp_path / "calls").read_text().split()[3:] == [
         "train",
         "--config=as2s,small",
         "--config.train.seed=3",
         "--config.train.steps=9",
-        "--data=data",
-        "--workdir=gs://b/as2s-small-3",
+        f"--data={data}",
+        "--workdir=runs/as2s-small-3",
         "--distributed",
     ]
+
+
+def test_a_tpu_worker_says_how_to_name_a_program_that_is_not_on_its_path(shell, tmp_path):
+    script = ROOT / "launch" / "tpu.sh"
+    (tmp_path / "bin" / "storyvae").rename(tmp_path / "hidden")
+    lost = shell(script, "train", STORYVAE="hidden")
+    assert (lost.returncode, "set STORYVAE to its full path" in lost.stdout) == (127, True)
+    assert shell(script, "train", STORYVAE=str(tmp_path / "hidden")).returncode == 0
+    assert (tmp_path / "calls").read_text().split() == ["train", "--distributed"]
 
 
 def test_a_tpu_job_outlives_its_connection_runs_once_and_can_be_stopped(shell, tmp_path):
