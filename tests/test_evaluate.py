@@ -257,6 +257,6 @@ def test_names_and_stories_stay_text(cli, systems, tmp_path):
     assert not {"script", "b", "link"} & {tag for tag, _ in page.tags}
     assert [a["src"][:14] for tag, a in page.tags if tag == "img"] == ["data:image/svg"] * 3
 
-    assert r"| +\<b\>\$x^\$\|\\input{y}\_% |" in cli(*command, "--format=markdown")
-    (line,) = (x for x in cli(*command, "--format=latex").splitlines() if x.startswith("+"))
-    assert line.startswith(r"+$<$b$>$\$x\^{}\$$|$$\backslash$input\{y\}\_\% &")
+    assert r"| +\<b\>\$x^\$\|\\input{y}\_% " in cli(*command, "--format=markdown")
+    (line,) = (x for x in cli(*command, "--format=latex").splitlines() if x.startswith(" +"))
+    assert line.split()[:2] == [r"+$<$b$>$\$x\^{}\$$|$$\backslash$input\{y\}\_\%", "&"]

@@ -85,12 +85,12 @@ def test_the_best_contender_is_bold_in_each_scores_own_direction():
     keys = "bleu_2", "copied", "length"
     results = [Result(name, dict(zip(keys, x, strict=True))) for name, x in scores.items()]
     table = Table(results, contenders=2)
-    assert table.markdown().splitlines()[2:5] == [
+    assert [" ".join(line.split()) for line in table.markdown().splitlines()[2:5]] == [
         "| a | 1.00 | **7.00** | 3.00 |",
         "| b | **2.00** | 8.00 | 4.00 |",
         "| human | 9.00 | 0.00 | 9.00 |",
     ]
-    assert r"b & \textbf{2.00} & 8.00" in table.latex()
+    assert r"b & \textbf{2.00} & 8.00" in " ".join(table.latex().split())
     assert table.html().count("<b>") == table.terminal(bold=True).count("\033[1m") == 2
     assert "\033" not in table.terminal()
 

@@ -32,8 +32,8 @@ _HEAD = """<!doctype html>
   table { border-collapse: collapse; width: 100% }
   th, td { padding: .3em .5em; border-bottom: 1px solid #ddd; text-align: left;
     vertical-align: top }
-  .scores td, .scores th[scope=col] + th { text-align: right; font-variant-numeric: tabular-nums }
-  .scores th:first-child { min-width: 13em }
+  .scores td { font-variant-numeric: tabular-nums }
+  .scores td:first-child { min-width: 13em; font-weight: bold }
   .scores small { display: block; color: #666; white-space: nowrap }
   .stories td { min-width: 15em; overflow-wrap: anywhere }
 </style>

@@ -8,6 +8,8 @@ import statistics
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+from tabulate import tabulate
+
 from storyvae.data.tables import as_text
 from storyvae.errors import UserError
 from storyvae.evaluation.results import Result
@@ -144,32 +146,20 @@ class Table:
 
     def terminal(self, bold: bool = False) -> str:
         """With `bold`, it has the escape codes for that."""
-        lines, best = [self.headings], set()
-        for name, row in zip(self.names, self.rows, strict=True):
-            best |= {(len(lines), j) for j, cell in enumerate(row) if cell.is_best and bold}
-            lines.append([name, *(cell.figure for cell in row)])
-            if any(cell.interval for cell in row):
-                lines.append(["", *(cell.stars + cell.interval for cell in row)])
-        first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
-        text = []
-        for i, (name, *cells) in enumerate(lines):
-            padded = enumerate(map(str.rjust, cells, widths))
-            shown = (f"\033[1m{x}\033[0m" if (i, j) in best else x for j, x in padded)
-            text.append("  ".join([name.ljust(first), *shown]).rstrip())
-        notes = (note for note in self.notes if best or not note.startswith("Bold"))
-        return "\n".join([*text, "", *notes, self.signature])
+        best = "\033[1m{}\033[0m" if bold else "{}"
+        table = self._laid_out("plain", str, lambda c: f"{c.marked(best)}\n{c.stars}{c.interval}")
+        notes = (note for note in self.notes if bold or not note.startswith("Bold"))
+        return "\n".join([table, "", *notes, self.signature])
 
     def markdown(self) -> str:
         def escape(text: str) -> str:
             return re.sub(r"[\\`*_\[\]<>|&$~]", r"\\\g<0>", text)
 
         def show(c: TableCell) -> str:
-            return f"{c.marked('**{}**')} {escape(c.interval + c.stars)}".strip()
+            return f"{c.marked('**{}**')} {escape(c.interval + c.stars)}"
 
-        lines = self._lines(escape, show)
-        lines.insert(1, ["---"] * len(self.headings))
-        table = (f"| {' | '.join(line)} |" for line in lines)
-        return "\n".join([*table, "", *map(escape, self.notes), "", f"`{self.signature}`"])
+        table = self._laid_out("pipe", escape, show)
+        return "\n".join([table, "", *map(escape, self.notes), "", f"`{self.signature}`"])
 
     def csv(self) -> str:
         text = io.StringIO()
@@ -192,34 +182,26 @@ class Table:
             figure = c.marked(r"\mathbf{{{}}}")
             return rf"${figure}_{{\pm {c.margin:.2f}}}^{{{c.stars}}}$"
 
-        head, *body = (" & ".join(line) + r" \\" for line in self._lines(escape, show))
-        begin = rf"\begin{{tabular}}{{l{'r' * len(self.keys)}}}"
         notes = rf"\par{{\footnotesize {escape(' '.join(self.notes))}}}"
-        table = begin, r"\hline", head, r"\hline", *body, r"\hline", r"\end{tabular}"
-        return "\n".join([f"% {self.signature}", *table, notes])
+        return "\n".join([f"% {self.signature}", self._laid_out("latex_raw", escape, show), notes])
 
     def html(self) -> str:
-        head, *body = self._lines(
-            html.escape, lambda c: f"{c.marked('<b>{}</b>')}<small>{c.stars}{c.interval}</small>"
-        )
-        rows = [
-            "".join(f'<th scope="col">{text}</th>' for text in head),
-            *(
-                f'<th scope="row">{name}</th><td>{"</td><td>".join(cells)}</td>'
-                for name, *cells in body
-            ),
-        ]
+        def show(c: TableCell) -> str:
+            return f"{c.marked('<b>{}</b>')}<small>{c.stars}{c.interval}</small>"
+
         return (
-            f'<div class="wide"><table class="scores"><tr>{"</tr><tr>".join(rows)}</tr></table>'
-            f"</div><p>{html.escape(' '.join(self.notes))}</p>"
+            f'<div class="wide scores">{self._laid_out("unsafehtml", html.escape, show)}</div>'
+            f"<p>{html.escape(' '.join(self.notes))}</p>"
             f"<p><code>{html.escape(self.signature)}</code></p>"
         )
 
-    def _lines(
-        self, escape: Callable[[str], str], show: Callable[[TableCell], str]
-    ) -> list[list[str]]:
+    def _laid_out(
+        self, style: str, escape: Callable[[str], str], show: Callable[[TableCell], str]
+    ) -> str:
         rows = zip(self.names, self.rows, strict=True)
-        return [self.headings, *([escape(name), *map(show, row)] for name, row in rows)]
+        cells = [[escape(name), *map(show, row)] for name, row in rows]
+        sides = "left", *["right"] * len(self.keys)
+        return tabulate(cells, self.headings, style, disable_numparse=True, colalign=sides)
 
 
 def _values(results: Sequence[Result], key: str) -> list[float]:
