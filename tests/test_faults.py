@@ -70,6 +70,7 @@ def test_a_run_that_is_stopped_killed_and_short_of_disk_ends_as_an_unbroken_one(
     small_files = "bash", "-c", 'ulimit -f 40; exec "$@"', "limited"
     _, err = finish(start(*command(data, tmp_path), prefix=small_files), 1)
     assert "error: could not save step" in err
+    assert "(File too large)" in err
     assert "Traceback" not in err
     assert last_checksums(tmp_path) == saved
 
@@ -83,6 +84,23 @@ def test_a_run_that_is_stopped_killed_and_short_of_disk_ends_as_an_unbroken_one(
     assert [row["step"] for row in losses(tmp_path)] == list(range(1, 41))
     assert last_checksums(tmp_path) == last_checksums(unbroken)
     assert not unfinished_saves(tmp_path)
+
+
+@pytest.mark.processes
+def test_a_killed_transformer_run_ends_as_an_unbroken_one(base, tmp_path, cli):
+    stored, killed, whole = RELEASED / "transformer", tmp_path / "killed", tmp_path / "whole"
+    fields = f"model.base={base}", "train.steps=60", "train.checkpoint_every=10"
+    flags = "train", f"--flagfile={stored / 'train.flags'}", f"--data={stored / 'data'}"
+    flags += (*(f"--config.{x}" for x in fields),)
+    cli(*flags, f"--workdir={whole}")
+    job = start(*flags, f"--workdir={killed}")
+    wait_for(lambda: any(killed.glob("checkpoints/*.json")), job)
+    job.kill()
+    finish(job, -signal.SIGKILL)
+    assert int(last_checksums(killed)[0]) < 60
+    assert "Resuming from step" in cli(*flags, f"--workdir={killed}")
+    assert losses(killed) == losses(whole)
+    assert last_checksums(killed) == last_checksums(whole)
 
 
 def damage(folder):

@@ -1,15 +1,22 @@
 """Outputs that two jobs want or that a stop interrupts, and stored files that have changed."""
 
 import contextlib
+import errno
 import fcntl
 import json
 import os
 import shutil
 import signal
+import subprocess
+import sys
 
+import aiohttp
+import gcsfs.retry
+import google.auth.exceptions
 import jax
 import numpy as np
 import pytest
+from etils import epath
 
 from storyvae.cli import train
 from storyvae.data.corpus import Corpus
@@ -18,6 +25,7 @@ from storyvae.errors import UserError
 from storyvae.evaluation import text
 from storyvae.sampling.output import ResumableOutput
 from storyvae.storage import files
+from storyvae.storage.checkpoints import Checkpoints
 from storyvae.storage.model_folder import export_model, read_model
 from tests.helpers import DEMO, RELEASED, finish, read_jsonl, start, wait_for
 
@@ -58,6 +66,101 @@ def test_a_lock_on_a_file_that_has_just_been_renamed_is_no_lock(tmp_path, monkey
     monkeypatch.setattr(fcntl, "flock", lambda *_: (tmp_path / "a").rename(tmp_path / "b"))
     with contextlib.ExitStack() as stack, pytest.raises(UserError, match="taken"):
         files.hold_lock(tmp_path / "a", "taken", stack)
+
+
+def failing(number):
+    def fail(*_, **__):
+        raise OSError(number, os.strerror(number))
+
+    return fail
+
+
+@pytest.fixture
+def no_flock(monkeypatch):
+    """As Lustre answers when it is mounted with noflock."""
+    monkeypatch.setattr(fcntl, "flock", failing(errno.ENOSYS))
+    monkeypatch.setattr(files, "_LEASE_SECONDS", 1.0)
+
+
+def test_without_flock_a_job_writes_and_a_second_is_refused(no_flock, refused, tmp_path):
+    out = tmp_path / "out"
+    with files.new_folder(str(out)) as draft:
+        (draft / "first").touch()
+        assert "another job" in refused("export", f"--model={RELEASED / 'export'}", f"--out={out}")
+    assert (names(tmp_path), names(out)) == (["out"], ["first"])
+
+
+ON_ANOTHER_HOST = """
+import contextlib, errno, fcntl, socket, sys
+from storyvae.storage import files
+def flock(*_):
+    raise OSError(errno.ENOSYS, "no flock")
+fcntl.flock, socket.gethostname, files._LEASE_SECONDS = flock, lambda: "another-host", 1.0
+with contextlib.ExitStack() as stack:
+    files.hold_lock(sys.argv[1], "taken", stack)
+    print(flush=True)
+    input()
+"""
+
+
+@pytest.mark.processes
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+def test_without_flock_a_job_that_died_or_froze_on_another_host_gives_way(
+    no_flock, tmp_path, number
+):
+    path = tmp_path / "out.partial"
+    path.write_text("A story.")
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    with contextlib.ExitStack() as stack:
+        job = stack.enter_context(
+            subprocess.Popen([sys.executable, "-c", ON_ANOTHER_HOST, path], text=True, **pipes)
+        )
+        stack.callback(job.kill)
+        assert job.stdout.readline()
+        job.send_signal(number)
+        files.hold_lock(path, "taken", stack)
+        if number == signal.SIGSTOP:  # Once woken, it must not write beside its successor.
+            job.send_signal(signal.SIGCONT)
+            assert job.wait(60) == 1
+            assert "error: lost the lock" in job.stderr.read()
+    assert (names(tmp_path), path.read_text()) == (["out.partial"], "A story.")
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        gcsfs.retry.HttpError({"code": 503, "message": "Backend Error"}),
+        aiohttp.ServerDisconnectedError(),
+        google.auth.exceptions.RefreshError("The token has expired."),
+        OSError(errno.EIO, "Input/output error"),
+    ],
+    ids=lambda error: type(error).__name__,
+)
+@pytest.mark.parametrize("part", ["200.json", "200/"])
+def test_storage_that_does_not_answer_is_not_a_damaged_checkpoint(monkeypatch, error, part):
+    path_class = type(epath.Path(RELEASED))
+    open_file = path_class.open
+
+    def flaky(path, *args, **options):
+        if f"checkpoints/{part}" in str(path):
+            raise error
+        return open_file(path, *args, **options)
+
+    shapes = {"params": read_model(RELEASED / "export").params}
+    monkeypatch.setattr(path_class, "open", flaky)
+    with pytest.raises(UserError, match=r"could not read .* Nothing was changed"):
+        Checkpoints(epath.Path(RELEASED / "workdir")).restore_first([200], shapes)
+
+
+@pytest.mark.parametrize(("call", "number"), [("mkdir", errno.EROFS), ("fsync", errno.EDQUOT)])
+def test_a_failed_save_names_its_cause(tmp_path, monkeypatch, call, number):
+    checkpoints = Checkpoints(epath.Path(tmp_path))
+    monkeypatch.setattr(os, call, failing(number))
+    with pytest.raises(UserError, match=rf"save step 1 .*\({os.strerror(number)}\)") as caught:
+        checkpoints.save(1, {"params": {"w": np.ones(2)}}, {})
+        checkpoints.wait()
+    assert "free" not in str(caught.value).replace(str(tmp_path), "")
+    assert not checkpoints.latest_first()
 
 
 @pytest.mark.parametrize(

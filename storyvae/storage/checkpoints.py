@@ -8,8 +8,10 @@ killed. The record's checksums reveal later damage.
 import concurrent.futures
 import contextlib
 import logging
+import os
 import re
 import uuid
+import warnings
 import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -32,6 +34,7 @@ _UNREACHABLE = re.compile(
     r"DEADLINE_EXCEEDED|UNAVAILABLE|ABORTED|UNAUTHENTICATED|PERMISSION_DENIED|RESOURCE_EXHAUSTED"
     r"|os_error_code='(?!2')"
 )
+_BUCKET_CLIENTS = "gcsfs.", "aiohttp.", "google.auth.", "google.api_core."  # Few raise an OSError.
 
 
 class Checkpoints:
@@ -75,9 +78,9 @@ class Checkpoints:
         with self._reporting_failure(step):
             response = ocp.save_checkpointables_async(self._folder / str(step), trees)
 
+        @self._reporting_failure(step)
         def commit() -> None:
-            with self._reporting_failure(step):
-                response.result()
+            response.result()
             if devices.is_first_host():
                 checksums = {name: checksum(tree) for name, tree in trees.items()}
                 write_record(
@@ -103,9 +106,10 @@ class Checkpoints:
         try:
             yield
         except Exception as error:  # TensorStore reports a full disk as one of several types.
+            warnings.filterwarnings("ignore", "coroutine 'OrbaxLayout")  # It drops its other tasks.
             raise UserError(
                 f"could not save step {step} in {self._folder} ({_reason(error)}). Earlier "
-                "checkpoints are intact; free some space and run the same command again."
+                "checkpoints are intact; fix that cause, and run the same command again."
             ) from None
 
     def restore_first(
@@ -184,14 +188,13 @@ def _is_unreachable(error: BaseException | None) -> bool:
     """Whether the storage failed, so that the checkpoint itself may be whole."""
     if error is None or isinstance(error, FileNotFoundError):
         return False
-    failed = isinstance(error, OSError) or _UNREACHABLE.search(str(error))
-    return bool(failed) or _is_unreachable(error.__cause__)
+    failed = isinstance(error, OSError) or type(error).__module__.startswith(_BUCKET_CLIENTS)
+    return failed or bool(_UNREACHABLE.search(str(error))) or _is_unreachable(error.__cause__)
 
 
 def _reason(error: BaseException) -> str:
     while error.__cause__:
         error = error.__cause__
-    for known in ("No space left on device", "Disk quota exceeded", "File too large"):
-        if known in str(error):
-            return known
+    if code := re.search(r"(?:os_error_code='|Errno )(\d+)", str(error)):
+        return os.strerror(int(code[1]))
     return " ".join(str(error).split())[:80] or type(error).__name__

@@ -1,18 +1,22 @@
 """Files that appear whole or not at all."""
 
 import contextlib
+import errno
 import fcntl
 import os
 import pathlib
 import shutil
+import sys
 import zlib
 from collections.abc import Callable, Iterator
 
+import filelock
 from etils import epath
 
 from storyvae.errors import UserError
 
 DRAFT = ".storyvae-draft"
+_LEASE_SECONDS = 30.0
 
 
 def write_text(path: epath.Path, text: str) -> None:
@@ -57,18 +61,20 @@ def _drafted(path: str, check: Callable[[], None]) -> Iterator[epath.Path]:
     lock, work = scratch / "lock", scratch / "work"
     scratch.mkdir(parents=True, exist_ok=True)
     with contextlib.ExitStack() as stack:
+        stack.callback(_remove_if_empty, scratch)
         hold_lock(lock, f"another job is writing {path}; wait, or give another name.", stack)
-        try:
-            shutil.rmtree(work, ignore_errors=True)
-            work.mkdir()
-            yield epath.Path(work / "draft")
-            check()  # Something else may have taken the name meanwhile.
-            (work / "draft").replace(target)
-        finally:
-            shutil.rmtree(work, ignore_errors=True)
-            with contextlib.suppress(OSError):  # The next job may be in it already.
-                lock.unlink()
-                scratch.rmdir()
+        stack.callback(lock.unlink, missing_ok=True)
+        stack.callback(shutil.rmtree, work, ignore_errors=True)
+        shutil.rmtree(work, ignore_errors=True)
+        work.mkdir()
+        yield epath.Path(work / "draft")
+        check()  # Something else may have taken the name meanwhile.
+        (work / "draft").replace(target)
+
+
+def _remove_if_empty(folder: pathlib.Path) -> None:
+    with contextlib.suppress(OSError):  # The next job may be in it already.
+        folder.rmdir()
 
 
 def check_new_folder(path: str) -> None:
@@ -100,13 +106,36 @@ def check_local(path: str) -> None:
 
 
 def hold_lock(path: epath.PathLike, refusal: str, stack: contextlib.ExitStack) -> None:
-    """Locks `path` until `stack` closes or the process dies, however it dies."""
+    """Creates and locks `path`, until `stack` closes or the process dies, however it dies."""
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
     stack.callback(os.close, descriptor)
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        _lock(descriptor, path, stack)
         is_current = os.path.samestat(os.fstat(descriptor), os.stat(path))
-    except (BlockingIOError, FileNotFoundError):
+    except (BlockingIOError, FileNotFoundError, filelock.Timeout):
         is_current = False
     if not is_current:  # Its last holder may have renamed or removed it since it was opened.
         raise UserError(refusal)
+
+
+def _lock(descriptor: int, path: epath.PathLike, stack: contextlib.ExitStack) -> None:
+    """Where the file system has no flock, a lease stands beside `path`, renewed while we live.
+
+    `filelock.FileLock` would not do: without flock, it never frees the lock of a job that was
+    killed on another host.
+    """
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+            raise
+        lease = filelock.SoftFileLease(
+            f"{path}.lease", lease_duration=_LEASE_SECONDS, on_compromise=_stop_writing
+        )
+        stack.enter_context(lease.acquire(timeout=1.5 * _LEASE_SECONDS))
+
+
+def _stop_writing(loss: filelock.LeaseCompromise) -> None:
+    """Another job may hold the lease, so this one ends as if killed, without tidying up."""
+    print(f"error: lost the lock {loss.lock_file}; run the same command again.", file=sys.stderr)
+    os._exit(1)
