@@ -1,10 +1,16 @@
 """Every layout gives the same stories, and `prepare` accounts for all that it leaves out."""
 
+import contextlib
 import csv
 import itertools
 import json
+import os
+import subprocess
+import sys
+import time
 
 import numpy as np
+import psutil
 import pytest
 import tensorflow_datasets as tfds
 from hypothesis import given
@@ -286,3 +292,31 @@ def test_workers_chunks_and_shards_change_no_byte(data, tmp_path, monkeypatch):
     prepare({"train": [str(DEMO)]}, str(tmp_path / "out"))
     assert snapshot(tmp_path / "out") == snapshot(data)
     assert fingerprint(data) == "1b75983dd2ec8b02"  # Workdirs record it, so it may never change.
+
+
+def test_workers_keep_order_and_read_only_a_little_ahead(monkeypatch):
+    monkeypatch.setattr(workers, "cores", lambda: 2)
+    jobs = itertools.count()
+    with contextlib.closing(workers.parallel_map(abs, jobs)) as results:
+        assert list(itertools.islice(results, 40)) == list(range(40))
+        time.sleep(0.2)  # Workers that were free to run ahead would do so.
+        assert next(jobs) < 60
+    with pytest.raises(UserError, match="a worker process was killed"):
+        list(workers.parallel_map(os._exit, [1] * 4))
+
+
+def test_workers_die_with_their_parent():
+    program = (
+        "import os, time; from storyvae.data import workers; workers.cores = lambda: 2\n"
+        "def work(_): os.write(1, b'%d\\n' % os.getpid()); time.sleep(600)\n"
+        "list(workers.parallel_map(work, range(9)))"
+    )
+    with subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE) as parent:
+        children = [psutil.Process(int(parent.stdout.readline())) for _ in range(2)]
+        parent.kill()
+        try:
+            parent.communicate(timeout=120)  # The pipe closes when its last writer has ended.
+        except subprocess.TimeoutExpired:
+            for child in children:
+                child.kill()
+            raise

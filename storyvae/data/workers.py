@@ -1,63 +1,52 @@
 """An ordered `map` over the cores, in bounded memory."""
 
-import collections
 import itertools
-import multiprocessing
 import os
 import signal
 import threading
+import time
+import warnings
 from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import Future, ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
-from typing import TypeVar
+from concurrent.futures import BrokenExecutor
+from typing import Any
+
+import joblib
 
 from storyvae.errors import UserError
 
-Job = TypeVar("Job")
-Result = TypeVar("Result")
-
 _MOST_WORKERS = 12  # One process reads and writes for them all, and could not keep more busy.
 _WORTH_WORKERS = 4  # Jobs. Fewer are done sooner than a worker starts.
+_ROUND = 8  # Jobs for each worker. joblib would let results pile up, so it gets a round at a time.
 
 
 def cores() -> int:
-    """The cores that this process may use, which a scheduler may have limited."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(joblib.cpu_count(), _MOST_WORKERS)
 
 
-def parallel_map(
-    work: Callable[[Job], Result], jobs: Iterable[Job]
-) -> Generator[Result, None, None]:
-    jobs, count = iter(jobs), min(cores(), _MOST_WORKERS)
-    first = list(itertools.islice(jobs, _WORTH_WORKERS))
-    jobs = itertools.chain(first, jobs)
-    if count == 1 or len(first) < _WORTH_WORKERS:
-        yield from map(work, jobs)
-        return
-    pool = ProcessPoolExecutor(count, multiprocessing.get_context("spawn"), _follow_parent)
-    pending: collections.deque[Future[Result]] = collections.deque()
+def parallel_map(work: Callable[[Any], Any], jobs: Iterable[Any]) -> Generator[Any, None, None]:
+    first = list(itertools.islice(jobs := iter(jobs), _WORTH_WORKERS))
+    count = cores() if len(first) == _WORTH_WORKERS else 1
+    calls = map(joblib.delayed(work), itertools.chain(first, jobs))
+    warnings.filterwarnings("ignore", r"\d+ tasks ", module="joblib")  # Those left by an error.
+    parallel = joblib.Parallel(
+        count, return_as="generator", initializer=_follow, initargs=(os.getpid(),)
+    )
     try:
-        for job in jobs:
-            pending.append(pool.submit(work, job))
-            if len(pending) > 2 * count:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
-    except BrokenProcessPool:
+        for call in calls:
+            yield from parallel(itertools.chain([call], itertools.islice(calls, _ROUND * count)))
+    except BrokenExecutor:
         raise UserError(
             "a worker process was killed, perhaps for lack of memory; free some, and run again."
         ) from None
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
-def _follow_parent() -> None:
+def _follow(parent: int) -> None:
     """Leaves Ctrl-C to the parent, and ends the worker if the parent is killed."""
 
     def wait() -> None:
-        if parent := multiprocessing.parent_process():
-            parent.join()
-            os._exit(1)
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os._exit(1)
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=wait, daemon=True).start()
