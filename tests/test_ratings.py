@@ -73,11 +73,21 @@ def test_sheets_are_blind_shuffled_and_repeatable(sheets):
     } == {1, 2}
 
 
-def test_raters_see_a_story_as_it_was_typed(cli, tmp_path):
-    story = "The twins' rabbit bit Marcus' iPod (twice). We liked the '80s . . . It is 30\" long."
-    path = tmp_path / "a.jsonl"
-    path.write_text(json.dumps({"title": "Pets", "story": story}))
-    cli("sheets", f"--systems={path}", f"--references={path}", f"--out={tmp_path / 'out'}")
+TYPED = "The twins' rabbit bit Marcus' iPod (twice). We liked the '80s . . . It is 30\" long."
+
+
+@pytest.mark.parametrize(
+    ("written", "story"),
+    [
+        (TYPED, TYPED),
+        ("NASA hired McKay , and he did n't stay .", "NASA hired McKay, and he didn't stay."),
+    ],
+)
+def test_raters_see_a_story_as_it_was_typed(cli, tmp_path, written, story):
+    path, references = tmp_path / "a.jsonl", tmp_path / "b.jsonl"
+    path.write_text(json.dumps({"title": "Pets", "story": written}))
+    references.write_text(json.dumps({"title": "Pets", "story": "We saw Stay win."}))
+    cli("sheets", f"--systems={path}", f"--references={references}", f"--out={tmp_path / 'out'}")
     assert [row["story"] for row in read(tmp_path / "out" / "rater1.csv")] == [story]
 
 

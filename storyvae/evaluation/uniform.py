@@ -23,6 +23,10 @@ class Speller:
         return " ".join(map(detokenize, filter(None, lines)))
 
     def as_prose(self, sentences: Sequence[str]) -> str:
-        """A story as it was typed, unless it has no capital or was tokenised."""
+        """A story as typed, unless it has no capital or was tokenised. No capital is lost."""
         text = " ".join(sentences)
-        return self(sentences) if text.islower() or _TOKENISED.search(text) else text
+        if not (text.islower() or _TOKENISED.search(text)):
+            return text
+        cased = self._cased if next(filter(str.isalpha, text), "").islower() else {}
+        lines = ([cased.get(word, word) for word in split_words(text)] for text in sentences)
+        return " ".join(map(detokenize, filter(None, lines)))
