@@ -129,7 +129,6 @@ def test_nan_is_a_missing_value(cli, tmp_path):
 @pytest.mark.parametrize(
     ("name", "warning"),
     [
-        ("marks.csv", "line 2 is the first with a control token or an HTML tag ('<|startoftext"),
         ("markup.csv", "line 2 is the first with an escape sequence"),
         ("hypotheses.txt", "line 1 is the first with a numbered field ('H-2"),
         ("undecoded.txt", "line 1 is the first with a subword mark"),
@@ -147,6 +146,7 @@ def test_markup_is_named_once(cli, path, warning, caplog):
         ('See <a href="x">this</a>.', "HTML tag"),
         ("It ended.<br />", "HTML tag"),
         ("[CLS] It ended.", "control token"),
+        ("It began.\n## Two\nIt ended.", "Markdown heading"),
         ("Tom &amp; Ann.", "HTML entity"),
         ("It sna ##pped.", "subword"),
         ("\u2581It \u2581end ed.", "subword"),

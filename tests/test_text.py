@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from nltk.tokenize import NLTKWordTokenizer
 
 from storyvae.text.display import readable
-from storyvae.text.sentences import split_sentences
+from storyvae.text.sentences import spaced, split_sentences
 from storyvae.text.tokens import split_words, tokenize
 from storyvae.text.vocabulary import Vocabulary
 from tests.helpers import DEMO
@@ -166,6 +166,7 @@ def test_sentences_survive_hard_wrapping_at_any_width(story):
     [
         ("It bent.Rain came!We hid.I slept.", ["It bent.", "Rain came!", "We hid.", "I slept."]),
         ("Mrs.Lee saw www.foo.Bar and Shop.Com.", ["Mrs.Lee saw www.foo.Bar and Shop.Com."]),
+        ("I typed System.Out.Println today.", ["I typed System.Out.Println today."]),
         ("a heron stood\nthe fish hid\nhe left", ["a heron stood", "the fish hid", "he left"]),
         (
             "The Heron Who Stood in the Reeds\nHerons wait all day in the reeds.",
@@ -174,7 +175,12 @@ def test_sentences_survive_hard_wrapping_at_any_width(story):
     ],
 )
 def test_sentences_with_no_space_or_no_stop(text, sentences):
-    assert split_sentences(text) == sentences
+    assert split_sentences(spaced(text)) == sentences
+
+
+@pytest.mark.parametrize("name", ["System.Out.Println", "Console.Write"])
+def test_a_writers_sentence_stays_as_typed(name):
+    assert split_sentences(f"I typed {name} today.") == [f"I typed {name} today."]
 
 
 def test_lines_paragraphs_and_long_speeches_are_split():

@@ -2,8 +2,9 @@
        storyvae prepare --writingprompts=DIR [--download] --out=DIR
 
 Tokenises stories into a folder that `train` reads. A FILE is a table (CSV, TSV, .xlsx, Parquet),
-JSON or JSON Lines, text with a story a line or with separators, a folder of .txt files, one of a
-.source and .target pair, or a TFDS dataset as FOLDER:SPLIT.
+JSON or JSON Lines, chats included, text with a story a line, under title lines or between
+separators, one of a .source and .target pair, or a folder of .txt or Markdown files, of shards or
+of a saved dataset. FOLDER:SPLIT names one split of a folder.
 Given only --train, it makes a seeded 80/10/10 split that keeps each title in one part. The held-out
 stories are also written as DIR/valid.csv and DIR/test.csv, for `generate` and `evaluate`.
 

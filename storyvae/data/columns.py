@@ -15,6 +15,7 @@ from storyvae.storage.migrations import migrate
 _IDS = ("storyid", "id", "inputstoryid", "rowid")
 _TITLES = ("storytitle", "title", "prompt")
 _STORIES = ("sentences", "story", "text")
+_ROLES = {"user": "prompt", "human": "prompt", "assistant": "story", "gpt": "story"}
 _SENTENCE = re.compile(r"(?:input)?sentence(\d{1,4})")
 # The Story Cloze Test offers two endings, and says which is right.
 _ENDINGS = {"1": "randomfifthsentencequiz1", "2": "randomfifthsentencequiz2"}
@@ -22,6 +23,10 @@ _ANSWER = "answerrightending"
 # A list in one cell, as Python, NumPy or JSON prints it.
 _STRING = r"""(?:"(?:[^"\\\n]|\\.)*+"|'(?:[^'\\\n]|\\.)*+')"""
 _LIST = re.compile(rf"\s*\[\s*+(?:{_STRING}[,\s]*+)*+\]\s*")
+
+
+class NoStoryColumn(UserError):
+    """The stories are not in the column that was named, or in a usual one if none was."""
 
 
 def plain(name: str) -> str:
@@ -83,10 +88,10 @@ class Columns:
         numbered = {int(match[1]): key for key in keys if (match := _SENTENCE.fullmatch(key))}
         if reading.titles_only and reading.title_column != FIRST_SENTENCE:
             pass
-        elif reading.story_column and (
-            reading.needs_title or not (numbered or {*keys} & {*_STORIES})
-        ):
-            story = needed(reading.story_column, f"give --story_column one of: {listing}")
+        elif reading.story_column:
+            if (story := place(plain(reading.story_column))) is None:
+                fix = f"give --story_column one of: {listing}"
+                raise NoStoryColumn(f"{where} has no column {reading.story_column}; {fix}.")
         elif numbered:
             sentences = [
                 needed(numbered.get(n, f"sentence{n}"), "number the sentences without a gap")
@@ -99,7 +104,7 @@ class Columns:
                 endings = {number: needed(key, fix) for number, key in _ENDINGS.items()}
                 answer = needed(_ANSWER, fix)
         elif (story := place(*_STORIES)) is None:
-            raise UserError(
+            raise NoStoryColumn(
                 f"{where} has no story column and no sentence1, sentence2, ... (it has: "
                 f"{listing}); name the column with --story_column."
             )
@@ -124,6 +129,7 @@ class Columns:
             raise UserError(f"{where} has no storyid; give it one, or remove the row.")
         unread = {key: cells[i] for i, key in self.unread.items() if cells[i] not in ("", None, [])}
         story: str | list[str] = [cell(i) for i in self.sentences]
+        parts: list[str] = []
         if self.answer is not None:
             if (ending := self.endings.get(cell(self.answer).strip())) is None:
                 raise UserError(f"{where} has no right ending; make its answer 1 or 2.")
@@ -132,8 +138,10 @@ class Columns:
             story = [*story, cell(ending)]
             reading.notes.add("wrong Story Cloze endings left out", where)
         elif self.story is not None:
-            parts = _listed(cells[self.story])
-            story = cell(self.story) if parts is None else [text(self.story, x) for x in parts]
+            listed = _listed(cells[self.story])
+            story = cell(self.story) if listed is None else [text(self.story, x) for x in listed]
+            if isinstance(story, list) and "sentences" not in plain(self.names[self.story]):
+                parts, story = story, "\n\n".join(story)
             # Beside its sentences, a story's text counts, as that is what people edit.
             if not reading.story_column and isinstance(unread.get("story"), str):
                 whole = unread.pop("story")
@@ -143,7 +151,8 @@ class Columns:
             filled = [i for i, sentence in enumerate(story, 1) if sentence.strip()]
             if gaps := max(filled, default=0) - len(filled):  # Those at the end are only padding.
                 reading.notes.add("empty sentences skipped", where, gaps)
-        entry = Entry.of(id_, cell(self.title), story, where)._replace(has_id=self.id is not None)
+        entry = Entry.of(id_, cell(self.title), story, where)
+        entry = entry._replace(has_id=self.id is not None, parts=tuple(parts))
         if reading.count:
             entry = _as_written(entry, unread)
         for i, key in self.unread.items():
@@ -174,11 +183,33 @@ def _as_written(entry: Entry, fields: dict[str, Any]) -> Entry:
     return entry._replace(sample=sample, plan=tuple(str(word).strip() for word in plan or ()))
 
 
+def role_of(turn: Any) -> str:
+    """Who speaks, if this is a turn of a chat."""
+    return str(turn.get("role", turn.get("from", ""))) if isinstance(turn, dict) else ""
+
+
+def _from_chat(record: dict[str, Any], where: str, reading: ReadOptions) -> dict[str, Any]:
+    """The user's first turn becomes the prompt, and the assistant's the story."""
+    fields, said = dict(record), dict[str, Any]()
+    for name, turns in record.items():
+        for turn in turns if isinstance(turns, list) else ():
+            if role := _ROLES.get(role_of(turn)):
+                fields.pop(name, None)
+                content = turn.get("content", turn.get("value"))
+                if isinstance(content, list) and all(isinstance(x, dict) for x in content):
+                    content = "\n\n".join(str(part.get("text") or "") for part in content)
+                if role in said:
+                    reading.notes.add("later turns of a chat not read", where)
+                said.setdefault(role, content)
+    return {"story": None} | said | fields if said else record
+
+
 def entries_of(records: Iterable[tuple[str, Any]], reading: ReadOptions) -> Iterator[Entry]:
     """The stories in records that come with their place: named fields, a text, or its parts."""
     columns = None
     for number, (where, record) in enumerate(records, 1):
         if isinstance(record, dict):
+            record = _from_chat(record, where, reading)
             if columns is None or columns.names != list(record):
                 columns = Columns.find(list(record), reading, where)
             yield columns.entry(list(record.values()), number, where, reading)

@@ -6,14 +6,11 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from storyvae.errors import UserError
-from storyvae.text.sentences import split_sentences
+from storyvae.text.markup import REDDIT_TAGS, mended
+from storyvae.text.sentences import spaced, split_sentences
 
 FIRST_SENTENCE = "first_sentence"  # As a title column: the story has no title but its opening.
 
-_TAG = r"(?:WP|SP|EU|CW|TT|MP|IP|PM|PI|CC|OT|RF|FF|CS|NSFW|Writing Prompt)"
-_TAGS = rf" ?{_TAG}(?: ?[/,+&] ?{_TAG})* ?"
-_REDDIT_TAGS = re.compile(rf"(?i)[\[{{]{_TAGS}[\]}}]|^(?:\({_TAGS}\) ?)+")
-_LOOSE_APOSTROPHE = re.compile(r"\u2019 (?=(?:s|t|d|m|ll|re|ve)\b)")  # WritingPrompts has these.
 _VISIBLE = re.compile(r"[^\s\u200b\ufeff]")
 
 
@@ -52,6 +49,8 @@ class Entry(NamedTuple):
     is_split: bool  # Whether each line of `story` is a sentence.
     where: str  # For messages.
     has_id: bool = False  # Otherwise `id` is its number in the file.
+    has_title: bool = True  # Otherwise `title` is empty, or the name of its file.
+    parts: tuple[str, ...] = ()  # Of a story that came as a list, which may be one of samples.
     sample: int = 0
     plan: tuple[str, ...] = ()
 
@@ -65,8 +64,8 @@ class Entry(NamedTuple):
     def sentences(self) -> list[str]:
         if self.is_split:
             return list(filter(has_words, self.story.split("\n")))
-        text = _mended(self.story.replace("<newline>", "\n"))
-        return list(filter(has_words, split_sentences(text)))
+        text = mended(self.story.replace("<newline>", "\n"))
+        return list(filter(has_words, split_sentences(spaced(text))))
 
     def has_story(self) -> bool:
         return has_words(self.story if self.is_split else self.story.replace("<newline>", ""))
@@ -76,26 +75,31 @@ def untitled(
     number: int, story: str | list[str], where: str, reading: ReadOptions, may_be_title: bool = True
 ) -> Entry:
     """Text that stands alone: a story, or a title if only those are asked for."""
-    if reading.title_column == FIRST_SENTENCE or not reading.needs_title:
-        return Entry.of(str(number), "", story, where)
     if may_be_title and reading.titles_only and not reading.title_column and isinstance(story, str):
         return Entry.of(str(number), story, "", where)
-    raise UserError(
-        f"{where} is text with no title; write each line as title|||story, give a table its "
-        f"header, or let each story's opening be its title with --title_column={FIRST_SENTENCE}."
-    )
+    return Entry.of(str(number), "", story, where)._replace(has_title=False)
 
 
 def tidied(entry: Entry, reading: ReadOptions) -> Entry:
     """Settles the title: the opening sentence if that was asked for, and without Reddit's tags."""
-    if reading.title_column == FIRST_SENTENCE:
+    if reading.title_column == FIRST_SENTENCE and not entry.has_title:
         title, *rest = entry.sentences() or [""]
         reading.notes.add("first sentences taken as titles", entry.where)
         entry = entry._replace(title=title, story="\n".join(rest), is_split=True)
-    title, tags = _REDDIT_TAGS.subn(" ", one_line(entry.title))
+    elif reading.needs_title and not (entry.has_title or entry.title):
+        raise UserError(
+            f"{entry.where} is text with no title; put each story under a title line, give a table "
+            f"its header, or let each opening be the title with --title_column={FIRST_SENTENCE}."
+        )
+    title, tags = REDDIT_TAGS.subn(" ", one_line(entry.title))
     if tags and has_words(title):
         reading.notes.add("titles had a tag such as [ WP ] removed", entry.where)
-    return entry._replace(title=_mended(one_line(title if has_words(title) else entry.title)))
+    return entry._replace(title=mended(one_line(title if has_words(title) else entry.title)))
+
+
+def title_key(title: str) -> str:
+    """Equal for titles that differ only in case, spacing or punctuation."""
+    return "".join(filter(str.isalnum, title.lower())) or title
 
 
 def has_words(text: str) -> bool:
@@ -104,9 +108,3 @@ def has_words(text: str) -> bool:
 
 def one_line(text: str) -> str:
     return " ".join(text.split())
-
-
-def _mended(text: str) -> str:
-    """Closes the spaces around a curly apostrophe, so that its word is tokenised as usual."""
-    *broken, last = _LOOSE_APOSTROPHE.split(text)
-    return "\u2019".join([*(part.removesuffix(" ") for part in broken), last])

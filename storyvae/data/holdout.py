@@ -6,11 +6,6 @@ from storyvae.data.corpus import shuffled
 from storyvae.errors import UserError
 
 
-def title_key(title: str) -> str:
-    """Equal for titles that differ only in case, spacing or punctuation."""
-    return "".join(filter(str.isalnum, title.lower())) or title
-
-
 def hold_out(keys: Sequence[str], wanted: Sequence[str], seed: int) -> dict[str, list[int]]:
     """The places of the stories in each split: up to a tenth in each wanted one, the rest in train.
 

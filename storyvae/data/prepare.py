@@ -14,8 +14,8 @@ from tqdm import tqdm
 
 from storyvae.data.checksums import checksums
 from storyvae.data.chunks import Chunk, chunks_of, tokenize_chunk
-from storyvae.data.entries import Entry, Notes, ReadOptions, has_words
-from storyvae.data.holdout import hold_out, title_key
+from storyvae.data.entries import Entry, Notes, ReadOptions, has_words, title_key
+from storyvae.data.holdout import hold_out
 from storyvae.data.limits import checked_lines, looks_too_long
 from storyvae.data.packing import Numbering, SplitWriter
 from storyvae.data.readers import read_entries

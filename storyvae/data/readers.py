@@ -1,16 +1,19 @@
 """Reads stories and titles from whichever layout a file has."""
 
+import glob
+import itertools
 import logging
 import os
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from storyvae.data import tables, textfiles
+from storyvae.data import folders, tables, textfiles
 from storyvae.data.columns import entries_of
 from storyvae.data.entries import FIRST_SENTENCE, Entry, ReadOptions, tidied
 from storyvae.data.jsonfiles import read_json
 from storyvae.data.lines import MAX_CHARACTERS, head, too_long
+from storyvae.data.templates import without_template
 from storyvae.errors import UserError
 from storyvae.text.markup import MARKUP
 
@@ -58,11 +61,8 @@ def read_titles(
 def read_entries(path: str, reading: ReadOptions, limit: int = MAX_CHARACTERS) -> Iterator[Entry]:
     """Warns once of each kind of markup, and of rows that look like parts of stories."""
     unseen, count, title, repeats, first_repeat = dict(MARKUP), 0, None, 0, ""
-    for entry in _read_layout(path, reading):
-        if len(entry.title) + len(entry.story) > limit:
-            raise too_long(f"{entry.where}: the story", limit)
-        if _NOT_TEXT.search(entry.id + entry.title + entry.story):
-            raise UserError(f"{entry.where} holds a NUL or a broken character; remove it.")
+    checked = (_checked(entry, limit) for entry in _read_layout(path, reading))
+    for entry in without_template(checked, reading):
         for kind, pattern in list(unseen.items()):
             if found := pattern.search(entry.title) or pattern.search(entry.story):
                 del unseen[kind]
@@ -78,7 +78,7 @@ def read_entries(path: str, reading: ReadOptions, limit: int = MAX_CHARACTERS) -
         yield entry
     if not count:
         what = "titles" if reading.titles_only else "stories"
-        fix = "a folder of .txt files" if os.path.isdir(path) else "a file with at least one"
+        fix = "a folder of texts or of shards" if os.path.isdir(path) else "a file with one or more"
         raise UserError(f"{path} holds no {what}; give {fix}.")
     if 2 * repeats >= count and reading.needs_title and not reading.titles_only:
         _LOG.warning(
@@ -88,22 +88,45 @@ def read_entries(path: str, reading: ReadOptions, limit: int = MAX_CHARACTERS) -
         )
 
 
+def _checked(entry: Entry, limit: int) -> Entry:
+    if len(entry.title) + len(entry.story) > limit:
+        raise too_long(f"{entry.where}: the story", limit)
+    if _NOT_TEXT.search(entry.id + entry.title + entry.story):
+        raise UserError(f"{entry.where} holds a NUL or a broken character; remove it.")
+    return entry
+
+
 def _read_layout(path: str, reading: ReadOptions) -> Iterator[Entry]:
     folder, _, split = (path, "", "") if os.path.exists(path) else path.rpartition(":")
-    if os.path.isfile(os.path.join(folder, "dataset_info.json")) and folder:
-        from storyvae.data.datasets import read_dataset  # TFDS takes seconds to import.
+    if os.path.isdir(folder):
+        if "dataset_info.json" in os.listdir(folder) and not glob.glob("*.arrow", root_dir=folder):
+            from storyvae.data.datasets import read_dataset  # TFDS takes seconds to import.
 
-        return read_dataset(folder, split, reading)
-    if os.path.isdir(path):
-        return textfiles.read_folder(path, reading)
+            return read_dataset(folder, split, reading)
+        return _read_files(folders.files_of(folder, split), reading)
+    if not os.path.exists(path) and glob.glob(path, recursive=True):
+        return _read_files(folders.files_of(path, ""), reading)
+    return _read_file(path, reading)
+
+
+def _read_files(paths: list[str], reading: ReadOptions) -> Iterator[Entry]:
+    """A text file is one story, and any other a shard. Numbers run on from file to file."""
+    entries = itertools.chain.from_iterable(
+        (textfiles.read_story if folders.TEXT.search(path) else _read_file)(path, reading)
+        for path in paths
+    )
+    return (x if x.has_id else x._replace(id=str(n)) for n, x in enumerate(entries, 1))
+
+
+def _read_file(path: str, reading: ReadOptions) -> Iterator[Entry]:
     needs_source = reading.needs_title and reading.title_column != FIRST_SENTENCE
     if (pair := textfiles.pair_of(path)) and (needs_source or os.path.exists(pair[0])):
         return textfiles.read_pair(path, *pair, reading)
     suffix = os.path.splitext(path.lower().removesuffix(".gz"))[1]
     if suffix in (".xls", ".ods", ".doc", ".docx", ".pdf", ".zip", ".tgz", ".tar"):
         raise UserError(f"{path} is not read; unpack it, or save it as CSV, .xlsx or text.")
-    if suffix == ".parquet":
-        return entries_of(tables.read_parquet(path), reading)
+    if suffix in (".parquet", ".arrow"):
+        return entries_of(tables.read_columnar(path), reading)
     if suffix in (".csv", ".tsv", ".xlsx"):
         return tables.read_table(path, reading)
     start = [] if suffix in (".json", ".jsonl", ".ndjson") else head(path, reading.encoding)

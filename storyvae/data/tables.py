@@ -1,4 +1,4 @@
-"""Reads CSV, TSV, Excel and Parquet as people save them, and writes the held-out stories."""
+"""Reads CSV, TSV, Excel, Parquet and Arrow as people save them, and writes the held-out stories."""
 
 import csv
 import itertools
@@ -119,20 +119,21 @@ def _unquoted(cell: str) -> str:
 
 
 def _sheet_rows(path: str, reading: ReadOptions, known: Known) -> tuple[list[str], Rows]:
-    """Of the sheet with the best header."""
-    from python_calamine import CalamineError, CalamineWorkbook
+    """Of the visible sheet with the best header."""
+    from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
     try:
         with zipfile.ZipFile(path) as archive:
             if sum(part.file_size for part in archive.infolist()) > _MAX_WORKBOOK:
                 raise UserError(f"{path} unpacks to over {_MAX_WORKBOOK:,} bytes; save it as CSV.")
         book = CalamineWorkbook.from_path(path)
+        names = [x.name for x in book.sheets_metadata if x.visible == SheetVisibleEnum.Visible]
         sheets = [
             [
                 (f"{path}, sheet {name}, row {number}", [*map(_shown, row)])
                 for number, row in enumerate(book.get_sheet_by_name(name).to_python(False), 1)
             ]
-            for name in book.sheet_names
+            for name in names
         ]
     except (zipfile.BadZipFile, CalamineError):
         raise UserError(
@@ -152,16 +153,30 @@ def _shown(cell: Any) -> str:
     return str(cell).removesuffix(".0") if isinstance(cell, float) else str(cell)
 
 
-def read_parquet(path: str) -> Iterator[tuple[str, dict[str, Any]]]:
+def read_columnar(path: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Parquet, or the Arrow stream that `datasets` saves."""
     import pyarrow.parquet
 
+    def convertible(field: Any) -> Any:
+        """Python has no nanoseconds, so such times become text."""
+        if pyarrow.types.is_struct(kind := field.type):
+            return field.with_type(pyarrow.struct(map(convertible, kind)))
+        if hasattr(kind, "value_field"):
+            return field.with_type(pyarrow.large_list(convertible(kind.value_field)))
+        return field.with_type(pyarrow.string()) if getattr(kind, "unit", "") == "ns" else field
+
+    name = "Arrow" if path.lower().endswith(".arrow") else "Parquet"
     with open(path, "rb") as file:
         try:
-            batches = pyarrow.parquet.ParquetFile(file).iter_batches(64)
+            if name == "Arrow":
+                batches = pyarrow.ipc.open_stream(file)
+            else:
+                batches = pyarrow.parquet.ParquetFile(file).iter_batches(64)
+            batches = (x.cast(pyarrow.schema(map(convertible, x.schema))) for x in batches)
             rows = itertools.chain.from_iterable(batch.to_pylist() for batch in batches)
             yield from ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
         except (ValueError, OSError, NotImplementedError):
-            raise UserError(f"{path} is not a whole Parquet file; export it again.") from None
+            raise UserError(f"{path} is not a whole {name} file; export it again.") from None
 
 
 class TableWriter:

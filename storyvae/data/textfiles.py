@@ -1,4 +1,4 @@
-"""Plain text: a story a line, between separators or in a file of its own, and pairs of files."""
+"""Plain text: a story a line, a block of lines or a file, and pairs of files."""
 
 import collections
 import itertools
@@ -10,6 +10,9 @@ from collections.abc import Iterator, Sequence
 from storyvae.data.entries import FIRST_SENTENCE, Entry, ReadOptions, untitled
 from storyvae.data.lines import head, joined, read_lines
 from storyvae.errors import UserError
+from storyvae.text.headings import styled, title_style
+from storyvae.text.markdown import from_markdown, is_document, is_markdown
+from storyvae.text.markup import without_licence
 
 _LOG = logging.getLogger(__name__)
 FAIRSEQ_NAME = re.compile(r"\.wp_(?:source|target)(?=(?:\.gz)?$)")
@@ -22,20 +25,28 @@ _SEPARATORS = (
 )
 _SENTENCES = re.compile(r"[^.!?]*+[.!?]++\W++\w.*[.!?]\W{0,4}")  # Several, and the last is whole.
 
+Lines = Iterator[tuple[int, str]]  # Each with its number.
+
 
 def read_text(path: str, reading: ReadOptions) -> Iterator[Entry]:
-    start = [line.strip() for line in head(path, reading.encoding)]
+    opening = head(path, reading.encoding)
+    start = [line.strip() for _, line in without_licence(opening, opening)]
+    lines = without_licence(read_lines(path, reading.encoding), opening)
     filled = list(filter(None, start))
     marks = collections.Counter(_title_mark(line) for line in filled)
     mark = next((x for x in _AFTER_TITLE if marks[x] and 2 * marks[x] >= len(filled)), "")
-    lines = enumerate(read_lines(path, reading.encoding), 1)
     # A system's blank lines are empty stories, if that gives the count of references.
     every = (n for n, line in enumerate(read_lines(path, reading.encoding), 1) if line.strip())
     places = list(itertools.islice(every, reading.count + 1))
     with_blanks = places[-1:] == [reading.count]
     if not (mark or with_blanks or len(places) == reading.count):
-        separator = _separator(start, path, reading)
-        if separator is not None:
+        style = not any(re.fullmatch(_SEPARATORS[0], x) for x in start) and title_style(start)
+        if is_document(path, "".join(opening), bool(style) or reading.titles_only):
+            yield from read_story(path, reading)
+            return
+        if style:
+            lines = _divided(lines, style, path, reading)
+        if (separator := "\0" if style else _separator(start, path, reading)) is not None:
             yield from _blocks(lines, separator, path, reading)
             return
     numbers = itertools.count(1)
@@ -50,9 +61,10 @@ def read_text(path: str, reading: ReadOptions) -> Iterator[Entry]:
 
 
 def _title_mark(line: str) -> str:
-    """What divides the line in two, unless the first part is a number and no title."""
+    """What divides the line in two, unless the first part is a number or a bullet, and no title."""
     mark = next((mark for mark in _AFTER_TITLE if line.count(mark) == 1), "")
-    return "" if mark == "\t" and re.match(r"(?:\w-)?\d+\t", line) else mark
+    is_listed = re.match(r"(?:(?:\w-)?\d+|\(?(?:\d+|[IVXLC]+|[a-z])[.)]|[\Wo])\t", line)
+    return "" if mark == "\t" and is_listed else mark
 
 
 def _line_entry(number: int, line: str, mark: str, where: str, reading: ReadOptions) -> Entry:
@@ -69,6 +81,18 @@ def _line_entry(number: int, line: str, mark: str, where: str, reading: ReadOpti
     if mark:
         return Entry.of(str(number), title, story, where)
     return untitled(number, story, where, reading)
+
+
+def _divided(lines: Lines, style: str, path: str, reading: ReadOptions) -> Lines:
+    """Puts a NUL, which no file holds, before each title line, and starts at the first."""
+    if reading.titles_only or style in ("plain", "bold", "capitals"):
+        _LOG.warning("%s: each line that looks like a title starts a story; check the count.", path)
+    titles = 0
+    for place, line, own in styled(lines):
+        if titles := titles + (own == style):
+            yield from [(place, "\0"), (place, line)] if own == style else [(place, line)]
+        elif line.strip():
+            reading.notes.add("lines above the first title not read", f"{path}, line {place}")
 
 
 def _separator(start: Sequence[str], path: str, reading: ReadOptions) -> str | None:
@@ -91,9 +115,7 @@ def _separator(start: Sequence[str], path: str, reading: ReadOptions) -> str | N
     return "" if are_parts and are_grouped else None
 
 
-def _blocks(
-    lines: Iterator[tuple[int, str]], separator: str, path: str, reading: ReadOptions
-) -> Iterator[Entry]:
+def _blocks(lines: Lines, separator: str, path: str, reading: ReadOptions) -> Iterator[Entry]:
     numbers = itertools.count(1)
     for between, run in itertools.groupby(
         lines, lambda x: bool(re.fullmatch(separator, x[1].strip()))
@@ -101,23 +123,22 @@ def _blocks(
         place, first = next((x for x in run if x[1].strip()), (0, ""))
         if first and not between:
             where = f"{path}, line {place}"
-            reading.notes.add("stories read between separators", where)
+            reading.notes.add("stories read between separators or title lines", where)
             text = joined(itertools.chain([first], (line for _, line in run)), where)
-            yield untitled(next(numbers), text, where, reading, may_be_title=False)
+            yield _document(next(numbers), "", text, path, where)
 
 
-def read_folder(path: str, reading: ReadOptions) -> Iterator[Entry]:
-    """A story a file, titled by its name. Numbers in names sort by value."""
-    names = [name for name in os.listdir(path) if not name.startswith(".")]
-    names.sort(key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(20), name))
-    texts = [name for name in names if name.lower().endswith(".txt")]
-    if 0 < len(texts) < len(names):
-        other = min({*names} - {*texts})
-        _LOG.warning("%s: only .txt files are read, so not %s.", path, other)
-    for number, name in enumerate(texts, 1):
-        file, title = os.path.join(path, name), name[:-4].replace("_", " ")
-        text = joined(read_lines(file, reading.encoding), file)
-        yield Entry.of(str(number), title if " " in title else title.replace("-", " "), text, file)
+def read_story(path: str, reading: ReadOptions) -> Iterator[Entry]:
+    """A file that is one story. Its name is the title, unless it holds a better one."""
+    name = os.path.splitext(os.path.basename(path))[0].replace("_", " ")
+    lines = without_licence(read_lines(path, reading.encoding), head(path, reading.encoding))
+    text = joined((line for _, line in lines), path)
+    yield _document(1, name if " " in name else name.replace("-", " "), text, path, path)
+
+
+def _document(number: int, name: str, text: str, path: str, where: str) -> Entry:
+    title, text = from_markdown(text, where) if is_markdown(path, text) else ("", text)
+    return Entry(str(number), title or name, text, False, where, has_title=bool(title))
 
 
 def pair_of(path: str) -> tuple[str, str] | None:

@@ -5,15 +5,18 @@ import dataclasses
 import hashlib
 import itertools
 import logging
+import re
+import statistics
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from storyvae.data.entries import FIRST_SENTENCE, Entry, ReadOptions, tidied
-from storyvae.data.holdout import title_key
+from storyvae.data.columns import NoStoryColumn
+from storyvae.data.entries import FIRST_SENTENCE, Entry, ReadOptions, tidied, title_key
 from storyvae.data.limits import CUT_LINE_TOKENS
 from storyvae.data.readers import MAX_SCORED_CHARACTERS, Row, read_entries, read_stories
 from storyvae.data.stories import Story
 from storyvae.errors import UserError
+from storyvae.text.sentences import split_sentences
 from storyvae.text.tokens import tokenize
 
 _LOG = logging.getLogger(__name__)
@@ -25,7 +28,21 @@ class References:
     def __init__(self, path: str, **reading: Any) -> None:
         self.path, self.reading = path, ReadOptions(**reading)
         self.rows: dict[str, Row] = {}
-        for row in read_stories(path, **reading):
+        # --story_column serves the references if they have that column, and else the systems.
+        self.system_columns = [None, self.reading.story_column]
+        try:
+            rows = list(read_stories(path, **reading))
+        except NoStoryColumn as error:
+            title_column = self.reading.title_column
+            try:
+                rows = list(read_stories(path, self.reading.encoding, title_column=title_column))
+            except NoStoryColumn:
+                raise error from None
+            self.system_columns.reverse()
+            _LOG.warning(
+                "%s has no column %s, so its usual one is read.", path, self.reading.story_column
+            )
+        for row in rows:
             if self.rows.setdefault(row.id, row) is not row:
                 raise UserError(
                     f"{row.where} repeats the id {row.id!r}; give each reference its own."
@@ -69,24 +86,18 @@ def check_same_titles(systems: Sequence[System]) -> None:
 
 def read_system(name: str, path: str, references: References) -> System:
     """Reads any layout. Stories are matched by id, or else by order or title."""
-    columns = references.reading.title_column, references.reading.story_column
-    reading = ReadOptions(
-        references.reading.encoding,
-        None if columns[0] == FIRST_SENTENCE else columns[0],
-        columns[1],
-        needs_title=False,
-        count=len(references.rows),
-    )
-    entries = list(read_entries(path, reading, MAX_SCORED_CHARACTERS))
-    for what, (_, where) in reading.notes.items():
-        if what.endswith("not read"):
-            _LOG.warning("%s (first: %s).", what, where)
-    if columns[0] == FIRST_SENTENCE:
-        entries = _without_openings(entries, references)
+    try:
+        entries = _entries(path, references, references.system_columns[0])
+    except NoStoryColumn:
+        entries = _entries(path, references, references.system_columns[1])
+    samples = _samples(entries, references)
+    if references.reading.title_column == FIRST_SENTENCE:
+        samples = [_without_openings(sample, references) for sample in samples]
+    matched = [x for s in samples for x in zip(s, _ids(s, path, references), strict=True)]
 
     stories: dict[tuple[str, int], Story] = {}
     fix = f"generate with --titles={references.path}"
-    for entry, id_ in zip(entries, _ids(entries, path, references), strict=True):
+    for entry, id_ in _without_prompts(matched, references):
         where, sentences = entry.where, tuple(entry.sentences())
         if (row := references.rows.get(id_)) is None:
             raise UserError(f"{where}: the id {id_!r} is not in {references.path}; {fix}.")
@@ -118,10 +129,70 @@ def read_system(name: str, path: str, references: References) -> System:
     return system
 
 
+def _entries(path: str, references: References, story_column: str | None) -> list[Entry]:
+    title_column = references.reading.title_column
+    reading = ReadOptions(
+        references.reading.encoding,
+        None if title_column == FIRST_SENTENCE else title_column,
+        story_column,
+        needs_title=False,
+        count=len(references.rows),
+    )
+    entries = list(read_entries(path, reading, MAX_SCORED_CHARACTERS))
+    for what, (_, where) in reading.notes.items():
+        if what.endswith("not read"):
+            _LOG.warning("%s (first: %s).", what, where)
+    return entries
+
+
+def _samples(entries: list[Entry], references: References) -> list[list[Entry]]:
+    """The stories, by sample if each is a list of as many whole stories.
+
+    They are samples if one item is nearer to a reference in length than the whole list is.
+    """
+    count, parts = len(entries[0].parts), [part for entry in entries for part in entry.parts]
+    if count < 2 or any(len(entry.parts) != count for entry in entries):
+        return [entries]
+    if 2 * sum(len(split_sentences(part)) > 1 for part in parts) <= len(parts):
+        return [entries]
+    usual = statistics.mean(len(" ".join(row.sentences)) for row in references.rows.values())
+    are_samples = statistics.mean(map(len, parts)) * count**0.5 > usual
+    _LOG.warning(
+        "%s: each list is read as %s; if that is wrong, give each story a row, as one text.",
+        entries[0].where,
+        f"{count} samples" if are_samples else "the paragraphs of one story",
+    )
+    if not are_samples:
+        return [entries]
+    return [[x._replace(story=x.parts[i], sample=i) for x in entries] for i in range(count)]
+
+
+def _without_prompts(
+    matched: list[tuple[Entry, str]], references: References
+) -> list[tuple[Entry, str]]:
+    """Takes the title off the front of stories, if most repeat it and their references do not."""
+    rows = references.rows
+    bare = [(_after_title(x, rows[id_]) if id_ in rows else x, id_) for x, id_ in matched]
+    changed = sum(new != old for new, old in zip(bare, matched, strict=True))
+    return bare if 2 * changed > len(matched) else matched
+
+
+def _after_title(entry: Entry, row: Row) -> Entry:
+    """The title must end its line, or stand before a capital."""
+    key, opening = title_key(row.title), title_key(entry.story[: 2 * len(row.title) + 20])
+    if entry.is_split or not key.isalnum() or key not in opening:  # Patterns are slow to compile.
+        return entry
+    words = r"\W++".join(re.findall(r"\w+", row.title))
+    prompt = rf"(?i:(?:\W*title:)?[\W\d]{{0,9}}?{words})[^\w\s]*+(?: *\n|\s++(?![a-z]))"
+    if (found := re.match(prompt, entry.story)) and not re.match(prompt, " ".join(row.sentences)):
+        return entry._replace(story=entry.story[found.end() :])
+    return entry
+
+
 def _without_openings(entries: Sequence[Entry], references: References) -> list[Entry]:
     """Where an opening stands as the title, an untitled story that starts with it loses it too."""
     titles = {title_key(row.title) for row in references.rows.values()}
-    opened = ((entry, tidied(entry, references.reading)) for entry in entries)
+    opened = ((x, tidied(x._replace(has_title=False), references.reading)) for x in entries)
     return [
         new if title_key(old.title) not in titles and title_key(new.title) in titles else old
         for old, new in opened

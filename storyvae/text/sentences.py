@@ -1,8 +1,8 @@
 """Splits a story into sentences, by rule. Raw, tokenised and lower-cased text all work.
 
-A sentence ends at a stop, even with no space after it, and at a blank line or a line break. It goes
-on past an abbreviation, a stop inside a short quotation or before its speaker, and a break before a
-small letter or in hard-wrapped text.
+A sentence ends at a stop before a space, and at a blank line or a line break. It goes on past an
+abbreviation, a stop inside a short quotation or before its speaker, and a break before a small
+letter or in hard-wrapped text.
 """
 
 import itertools
@@ -68,22 +68,23 @@ _I = re.compile("I[ '\u2019]")  # Its capital says nothing of where a sentence s
 
 
 def split_sentences(text: str) -> list[str]:
-    """The sentences of `text`, which differ from it only in white space.
-
-    A sentence does not end at an abbreviation, inside a short quotation, between a quotation and
-    its speaker, or where a line was only wrapped.
-    """
-    blocks = re.split(r"\n\s*\n", _UNSPACED.sub(_spaced, text))
+    """The sentences of `text`, which differ from it only in white space."""
+    blocks = re.split(r"\n\s*\n", text)
     paragraphs = itertools.chain.from_iterable(map(_unwrapped, blocks))
     return [sentence for paragraph in paragraphs for sentence in _split(paragraph)]
 
 
+def spaced(text: str) -> str:
+    """Puts back a space that was left out after a sentence, but not in an address or a name."""
+    return _UNSPACED.sub(_spaced, text)
+
+
 def _spaced(stop: re.Match[str]) -> str:
-    """Puts back a space that was left out after a sentence, but not in an address or a title."""
     before = stop.string[max(0, stop.start() - _NEAR) : stop.start()].split()[-1]
     after = stop.string[stop.end() : stop.end() + _NEAR].split()[0]
     is_one_word = _LEADING.fullmatch(before) or re.search(r"[/@=_]|www\.", before + after)
-    return stop[0] if is_one_word else stop[0] + " "
+    is_dotted = re.fullmatch(r"\W*[A-Z]\w+(?:\.[A-Z]\w+){2,}\W*", before + stop[0] + after)
+    return stop[0] if is_one_word or is_dotted else stop[0] + " "
 
 
 def _unwrapped(block: str) -> list[str]:
