@@ -1,13 +1,15 @@
 """Both papers' systems, and ours, at three scales. Each corpus's config file starts from these.
 
 A preset chooses the model's parts, and a scale its size and training. docs/training.md explains
-each field.
+each field. Where docs/results or a shipped model measures a preset, the preset is that recipe.
 """
+
+import dataclasses
 
 from ml_collections import ConfigDict, config_dict
 
 from storyvae.errors import UserError
-from storyvae.spec.decoding import DECODINGS
+from storyvae.spec.decoding import DECODINGS, Decoding
 
 _NO_LATENT, _NO_CACHE = {"latent_size": 0}, {"cache_size": 0}
 _NO_ATTENTION = {"attention_size": 0}
@@ -58,16 +60,18 @@ _CONVOLUTIONAL = {
     "positions": (1024, 1024, 1024),
 }
 _TRAIN = {
-    "steps": (300, 2700, 40_000),
-    "batch_size": (8, 64, 16),  # The papers' batch of 80 sentences is 16 stories.
-    "learning_rate": (0.01, 0.004, 0.001),
-    "warmup_fraction": (0.0, 0.02, 0.0),
+    "steps": (300, 2700, 3570),
+    "batch_size": (8, 64, 80),
+    "learning_rate": (0.01, 0.004, 0.002),
+    "warmup_fraction": (0.0, 0.02, 0.01),
     "decay_fraction": (0.0, 0.6, 0.0),
-    "negatives": (0, 700, 0),
-    "log_every": (20, 50, 100),
+    "negatives": (0, 2000, 2000),
+    "log_every": (20, 50, 10),
     "checkpoint_every": (100, 100, 1000),
     "checkpoint_seconds": (0, 60, 60),
-    "validate_every": (100, 450, 2000),
+    "validate_every": (100, 900, 357),
+    "validation_stories": (0, 512, 480),
+    "patience": (0, 0, 1),
 }
 _CONVOLUTIONAL_TRAIN = {
     "optimizer": ("adam", "adam", "nesterov"),
@@ -80,7 +84,7 @@ _GUIDED_TRAIN = {
     "bag_weight": (0.1, 0.1, 0.1),
     "free_bits": (4.0, 4.0, 4.0),
     "dropout": (0.0, 0.1, 0.3),
-    "negatives": (0, 3000, 0),
+    "negatives": (0, 3000, 3000),
 }
 _TRANSFORMER = {
     "base": tuple(f"HuggingFaceTB/SmolLM2-{size}" for size in ("135M", "360M", "1.7B")),
@@ -110,14 +114,15 @@ _TRANSFORMER_TRAIN = {
     "checkpoint_every": (50, 100, 20),
     "validate_every": (100, 400, 80),
     "validation_stories": (64, 64, 12),
+    "patience": (0, 0, 0),
 }
-_TRANSFORMER_DECODING = {
-    "temperature": 0.5,
-    "plan_temperature": 0.35,
-    "latent_temperature": 0.1,
-    "name_temperature": 1.0,
-    "first_temperature": 1.0,
-}
+_TRANSFORMER_DECODING = Decoding(
+    temperature=0.5,
+    plan_temperature=0.35,
+    latent_temperature=0.1,
+    name_temperature=1.0,
+    first_temperature=1.0,
+)
 
 
 def parse(choice: str) -> tuple[str, str]:
@@ -137,7 +142,8 @@ def at(scale: str, table: dict) -> dict:
 
 def preset_config(preset: str, scale: str) -> ConfigDict:
     config = ConfigDict()
-    config.precision = "float32"
+    config.preset = f"{preset},{scale}"  # By it, `train` tells the user's changes from the rest.
+    config.precision = "bfloat16" if scale == "paper" else "float32"
     config.train = at(scale, _TRAIN) | {
         "optimizer": "adam",
         "clip_norm": 5.0,
@@ -150,27 +156,6 @@ def preset_config(preset: str, scale: str) -> ConfigDict:
         "accumulate": 1,
         "seed": 0,
         "max_bad_steps": 10,
-        "validation_stories": 0,
-        "patience": 0,
-        "zipf_bias": preset not in PRETRAINED,  # A pretrained output layer is frozen.
-    }
-    # How the trained model decodes unless told otherwise.
-    config.decoding = {
-        "temperature": 0.0,
-        "top_k": 0,
-        "top_p": 1.0,
-        "beam_size": 1,
-        "latent_temperature": 1.0,
-        "plan_temperature": 0.0,
-        "block_ngrams": 0,
-        "min_tokens": 1,
-        "max_tokens": config_dict.placeholder(int),  # The training data decides.
-        "rarity": 0.0,
-        "plan_rarity": 0.0,
-        "stop_penalty": 0.0,
-        "name_temperature": 0.0,
-        "best_of": 1,
-        "first_temperature": 0.0,
     }
     # Speed alone. A field left unset takes the platform's default.
     speed = "block_rows", "unroll", "softmax_rows", "softmax_words", "steps_per_dispatch"
@@ -180,20 +165,23 @@ def preset_config(preset: str, scale: str) -> ConfigDict:
     if preset in PRETRAINED:
         config.model = at(scale, _TRANSFORMER) | _TRANSFORMER_PARTS | PRETRAINED[preset]
         config.train.update(at(scale, _TRANSFORMER_TRAIN))
-        config.decoding.update(_TRANSFORMER_DECODING, best_of=1 if scale == "tiny" else 4)
+        config.precision = "float32" if scale == "tiny" else "bfloat16"
+        decoding = _TRANSFORMER_DECODING.changed(best_of=1 if scale == "tiny" else 4)
     elif preset == "hierarchical":
         config.model = at(scale, _CONVOLUTIONAL) | {"family": "convolutional", "fusion": False}
         config.train.update(at(scale, _CONVOLUTIONAL_TRAIN))
-        config.decoding.update(temperature=0.8, top_k=10)
+        decoding = Decoding(temperature=0.8, top_k=10)
     else:
-        parts = {"reads": "previous", "planner": "", "title_in_cache": False}
-        parts |= {"family": "recurrent", "guide_size": 0, "pointer": False, "prior": "gaussian"}
+        parts = {"reads": "previous", "planner": "", "family": "recurrent"}
+        parts |= {"guide_size": 0, "pointer": False, "prior": "gaussian"}
         config.model = at(scale, _RECURRENT) | parts | SWITCHES[preset]
+        config.model.title_in_cache = config.model.cache_size > 0
+        decoding = DECODINGS["balanced" if preset == "plan_cache_cvae" else "paper"]
         if scale == "paper" and config.model.reads == "history":  # As in Wang et al. (2020).
             config.model.prior_size = 600
         if preset == "plan_cache_cvae":
             config.model.update(at(scale, _GUIDED))
             config.train.update(at(scale, _GUIDED_TRAIN))
-            fields = set(config.decoding) - {"max_tokens"}
-            config.decoding.update({x: getattr(DECODINGS["balanced"], x) for x in fields})
+    # How the trained model decodes unless told otherwise. The training data sets `max_tokens`.
+    config.decoding = dataclasses.asdict(decoding) | {"max_tokens": config_dict.placeholder(int)}
     return config

@@ -9,8 +9,12 @@ _TRAIN = {
     "steps": (300, 2000, 600_000),
     "batch_size": (2, 4, 2),  # Two stories hold about the paper's 80 sentences.
     "learning_rate": (0.005, 0.002, 0.001),
+    "warmup_fraction": (0.0, 0.02, 0.0),
     "negatives": (0, 500, 0),
     "validate_every": (100, 250, 20_000),
+    "validation_stories": (0, 0, 0),
+    "patience": (0, 0, 0),
+    "log_every": (20, 50, 100),
     "checkpoint_every": (100, 125, 5000),
 }
 
@@ -18,9 +22,11 @@ _TRAIN = {
 def get_config(choice: str = "") -> ConfigDict:
     preset, scale = presets.parse(choice)
     config = presets.preset_config(preset, scale)
+    config.preset = f"writingprompts:{config.preset}"
     if preset in presets.PRETRAINED:
         config.train.update(batch_size=1, validation_stories=8)
         return config.lock()
+    config.precision = "float32"
     train = presets.at(scale, _TRAIN)
     config.model.vocab_size = _VOCAB_SIZE[presets.SCALES.index(scale)]
     if preset == "hierarchical":

@@ -1,6 +1,5 @@
 """One tiny run, from training to scores, and the ways in which it can be misused."""
 
-import dataclasses
 import json
 import shutil
 import struct
@@ -11,12 +10,9 @@ from tensorboardX.proto.event_pb2 import Event
 
 import storyvae
 from storyvae.cli.main import COMMANDS, run
-from storyvae.data.corpus import Corpus
 from storyvae.data.readers import read_stories
-from storyvae.storage.model_folder import read_model
-from storyvae.text.vocabulary import Vocabulary
-from storyvae.training.start import describe
-from tests.helpers import DEMO, QUICK, ROOT, read_jsonl, snapshot
+from storyvae.storage.model_folder import export_model, read_model
+from tests.helpers import DEMO, QUICK, RELEASED, ROOT, read_jsonl, snapshot
 
 CONFIG = f"--config={ROOT / 'configs' / 'rocstories.py'}:cvae_cache,tiny"
 
@@ -74,11 +70,13 @@ def test_the_best_and_the_latest_two_checkpoints_are_kept_and_the_best_is_used(w
 
 
 def test_a_finished_run_run_again_takes_no_step(cli, data, workdir):
-    before = snapshot(workdir / "checkpoints"), (workdir / "metrics.jsonl").read_text()
-    assert "Resuming from step 300" in cli(
-        "train", "--config=cvae_cache,tiny", f"--data={data}", f"--workdir={workdir}"
-    )
-    assert (snapshot(workdir / "checkpoints"), (workdir / "metrics.jsonl").read_text()) == before
+    def records():
+        names = "metrics.jsonl", "run.json", "model.json"
+        return snapshot(workdir / "checkpoints"), [(workdir / x).read_text() for x in names]
+
+    before, flags = records(), (f"--data={data}", f"--workdir={workdir}", "--config.train.steps=9")
+    assert "Resuming from step 300" in cli("train", "--config=cvae_cache,tiny", *flags)
+    assert records() == before
 
 
 def test_generate_writes_in_order_whatever_the_batch_size_or_source(cli, workdir, export, tmp_path):
@@ -117,28 +115,31 @@ def test_a_story_goes_on_from_an_opening_to_the_length_asked_for(export):
     assert story.sentences[6:] == ("Fin!",)
 
 
-def test_fine_tuning_starts_from_another_models_weights_and_words(cli, export, tmp_path):
+def test_fine_tuning_starts_from_another_models_weights_words_and_decoding(
+    cli, refused, export, tmp_path
+):
+    source = read_model(export)
+    decoding = source.description.decoding.changed(temperature=0.3, block_ngrams=3)
+    source = source._replace(description=source.description._replace(decoding=decoding))
+    export_model(source, str(export := tmp_path / "source"))
     (tmp_path / "own.csv").write_text("title,story\nZeppelin,The dog flew. It was late.\n")
     own, data, run = tmp_path / "own.csv", tmp_path / "data", tmp_path / "run"
     cli("prepare", f"--train={own}", f"--valid={own}", f"--out={data}")
     flags = f"--data={data}", f"--workdir={run}", f"--init_from={export}", "--noshow_samples"
-    assert "does not know" in cli("train", CONFIG, *flags, *QUICK, "--config.train.steps=1")
+    flags += "--config.train.steps=1", "--config.decoding.block_ngrams=0", *QUICK
+    assert "use its preset and scale" in refused("train", CONFIG, *flags, "--init_from=embedded")
+    assert "does not know" in cli("train", CONFIG, *flags)
     before, after = read_model(export), read_model(run)
     known = before.description.tokenizer.tokens
     assert after.description.tokenizer.tokens == (*known, "zeppelin")
     moved = np.abs(after.params["embedding"][:-1] - before.params["embedding"]).max()
     assert moved == pytest.approx(0.01, rel=0.01)  # One step of Adam.
+    assert after.description.decoding == decoding.changed(block_ngrams=0)
+    assert read_jsonl(run / "metrics.jsonl")[0]["kl_weight"] == 1
 
-
-def test_a_run_that_began_with_its_sources_words_alone_keeps_them(data, export):
-    source, corpus = read_model(export), Corpus.open(str(data))
-    spec, tokenizer, *_ = held = source.description
-    corpus = dataclasses.replace(
-        corpus, vocabulary=Vocabulary([*corpus.vocabulary.words, "zeppelin"])
-    )
-    wanted = dataclasses.replace(spec, vocab_size=10_000), held.decoding, corpus, source
-    assert "zeppelin" in describe(*wanted).tokenizer.tokens
-    assert describe(*wanted, held).tokenizer.tokens == tokenizer.tokens
+    assert "Resuming from step 1" in cli("train", CONFIG, *flags)
+    assert "did not start from those" in refused("train", CONFIG, *flags, "--init_from=embedded")
+    assert "Resuming from step 1" in cli("train", CONFIG, f"--data={data}", f"--workdir={run}")
 
 
 def test_flags_name_the_columns_of_titles_and_references(cli, export, tmp_path):
@@ -170,18 +171,21 @@ def test_unknown_title_words_are_named(cli, export, caplog):
         (["--config=cvae_cash,tiny"], "unknown preset 'cvae_cash'"),
         ([CONFIG.replace("tiny", "huge")], "unknown scale 'huge'"),
         (["--config=nowhere.py:cvae_cache,tiny"], "nowhere.py does not exist"),
-        (["--config=cvae,tiny"], "a different model (model.cache_size was 20 and is now 0)"),
-        ([CONFIG, "--config.model.vocab_size=100"], "a different vocabulary"),
+        (["--config=cvae,tiny"], "model.cache_size=20, not 0"),
+        (["--config=transformer_lm,tiny"], "model.family=recurrent, not transformer"),
+        ([CONFIG, "--config.model.vocab_size=100"], "model.vocab_size="),
         ([CONFIG, "--config.train.stepz=1"], "stepz"),
         ([CONFIG, "--config.train.steps=many"], "many"),
         ([CONFIG, "--config.train.steps=0"], "train.steps is 0"),
         ([CONFIG, "--config.precision=float16"], "choose float32 or bfloat16"),
-        ([CONFIG, "--config.train.accumulate=3"], "batch_size 8 does not divide"),
-        ([CONFIG, "--config.train.batch_size=4"], "would repeat or skip stories"),
+        ([CONFIG, "--config.train.batch_size=4"], "train.batch_size=8, not 4"),
+        ([CONFIG, "--config.train.learning_rate=1e-7"], "train.learning_rate=0.01, not 1e-07"),
+        ([CONFIG, "--config.precision=bfloat16"], "precision=float32, not bfloat16"),
+        ([CONFIG, f"--data={RELEASED / 'data'}"], "trained on other data"),
         ([CONFIG, "--config.train.batch_size=1000000"], "from 1 to 65536"),
         ([CONFIG, "--data=nowhere"], "nowhere holds no prepared data"),
         ([CONFIG, "--coordinator=127.0.0.1:1"], "together"),
-        (["--config=cvae_cache,tiny", "--init_from=shipped"], "use its preset and scale"),
+        ([CONFIG, "--init_from=shipped"], "did not start from those weights"),
         ([CONFIG, "--wrokdir=x"], "wrokdir"),
         ([], "--config is missing"),
     ],

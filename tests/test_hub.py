@@ -25,7 +25,7 @@ def uploaded(tmp_path, monkeypatch):
 def test_an_export_has_a_card_and_opens_by_its_name_on_the_hub(cli, refused, uploaded):
     cli("export", f"--model={RELEASED / 'workdir'}", f"--out={uploaded}")
     card = ModelCard.load(uploaded / "README.md")
-    assert card.data.library_name == "storyvae"
+    assert (card.data.library_name, card.data.license) == ("storyvae", "unknown")
     assert "| steps | 200 |" in card.text
     for name in ("hf://ann/tales", "hf://ann/tales@main"):
         assert_trees_close(read_model(name).params, read_model(RELEASED / "workdir").params)
@@ -44,4 +44,4 @@ def test_a_card_names_a_base_that_is_on_the_hub_and_no_other():
         record = {"model": {"family": "transformer", "base": base}, "decoding": {}}
         return ModelCard(model_card(record | {"training": None})).data.base_model
 
-    assert (base_model("ann/base"), base_model("/data/base")) == ("ann/base", None)
+    assert (base_model("ann/base"), base_model("./base")) == ("ann/base", None)

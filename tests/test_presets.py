@@ -3,11 +3,13 @@
 import csv
 import dataclasses
 import itertools
+import json
 import random
 
 import jax
 import numpy as np
 import pytest
+from etils import epath
 
 from storyvae.api import StoryModel
 from storyvae.cli.config import read_config, specs
@@ -17,11 +19,12 @@ from storyvae.data.prepare import prepare
 from storyvae.models.registry import build
 from storyvae.runtime import devices
 from storyvae.sampling.generator import Generator
-from storyvae.storage.model_folder import SavedModel, export_model
+from storyvae.spec.training import TrainSpec
+from storyvae.storage.model_folder import NAMED_MODELS, Description, SavedModel, export_model
 from storyvae.training.loader import DataLoader
 from storyvae.training.start import describe, with_weights_of
 from storyvae.training.step import make_train_step
-from tests.helpers import PLAIN, QUICK, random_params, state_of
+from tests.helpers import PLAIN, QUICK, ROOT, random_params, state_of
 
 # Model-written. They differ in length, so a model must also learn where each ends.
 BY_HEART = {
@@ -141,3 +144,51 @@ def test_every_preset_is_a_different_model_at_every_scale(corpus, scale):
         assert bool(model.traits.latent_size) == ("cvae" in name)
         assert bool(model.traits.has_plan) == ("plan" in name)
         assert bool(getattr(model, "cache_size", 0)) == ("cache" in name)
+
+
+def recipe(fields):
+    """Without what changes no weight. Results from before a field have its default."""
+    skipped = "seed", "log_every", "checkpoint_seconds", "precision", "zipf_bias"
+    return TrainSpec(**{name: x for name, x in fields.items() if name not in skipped})
+
+
+@pytest.mark.parametrize(
+    ("choice", "path", "changes"),
+    [
+        ("cvae_cache,paper", "paper/cvae_cache.json", {}),
+        ("plan_cvae,paper", "paper/plan_cvae.json", {}),
+        ("cvae_cache,small", "cache/cvae_cache-small-0.json", {"negatives": 2000}),
+    ],
+)
+def test_a_preset_is_the_recipe_of_its_results(choice, path, changes):
+    measured = json.loads((ROOT / "docs" / "results" / path).read_text())["training"]
+    config = read_config(choice)
+    assert recipe(config.train) == recipe(measured["train"] | changes)
+    flagged = read_config(choice, measured.get("flags", [])[1:])
+    assert (config.model, config.precision) == (flagged.model, flagged.precision)
+    assert config.model.title_in_cache == ("cache" in choice)
+
+
+@pytest.mark.parametrize(("scale", "name"), [("small", "smol-360m"), ("paper", "smol-1.7b")])
+def test_a_pretrained_preset_is_the_recipe_of_its_shipped_model(scale, name):
+    stored = json.loads((NAMED_MODELS[name] / "model.json").read_text())
+    config = read_config(f"transformer_cvae,{scale}")
+    assert recipe(config.train) == recipe(stored["training"]["train"])
+    assert (dict(config.model) | {"vocab_size": 49156}).items() <= stored["model"].items()
+    assert (stored["decoding"] | {"max_tokens": None}).items() <= dict(config.decoding).items()
+
+
+def described(folder, stories):
+    model, _, _, decoding = specs(read_config("cvae,tiny"), "cpu")
+    return describe(model, decoding, Corpus.open(str(prepared(folder, stories))))
+
+
+@pytest.mark.parametrize(("others", "open_ended"), [(1, False), (2, True)])
+def test_the_data_decides_how_long_stories_and_sentences_are(tmp_path, others, open_ended):
+    stories = [("A title" + " that goes on" * 30, ["It ran.", "It sat.", "It slept."])] * 9
+    description = described(tmp_path, stories + [("Far", ["It went" + " on" * 47 + "."])] * others)
+    description.write(folder := epath.Path(tmp_path))
+    description = Description.read(folder)
+    assert (description.spec.open_ended, description.sentences) == (open_ended, 3)
+    assert description.sentence_counts == (others, 0, 9)
+    assert description.decoding.max_tokens == 55

@@ -9,7 +9,7 @@ import optax
 import pytest
 
 from storyvae.data.corpus import Split
-from storyvae.models.registry import build
+from storyvae.models.registry import build, init_params
 from storyvae.runtime import devices
 from storyvae.spec.training import TrainSpec
 from storyvae.training.schedules import Schedules
@@ -76,6 +76,15 @@ def test_the_logged_loss_is_the_sum_of_its_parts():
     assert m["loss"] == pytest.approx(m["reconstruction"] + 0.5 * m["kl"] + m["bag_of_words"])
 
 
+def test_the_states_seed_draws_the_noise_so_that_all_seeds_share_one_program():
+    def program(seed):
+        step = make_train_step(build(SMALL, PLAIN), dataclasses.replace(TRAIN, seed=seed))
+        return jax.jit(step).lower(start()._replace(seed=seed), loader().training(0)).as_text()
+
+    assert program(0) == program(1)
+    assert take(state=start()._replace(seed=1))[1]["loss"] != take()[1]["loss"]
+
+
 def test_accumulating_gives_the_same_update():
     (whole, a), (parts, b) = take(), take(dataclasses.replace(TRAIN, accumulate=2))
     assert_trees_close((parts.optimizer.mu, b), (whole.optimizer.mu, a), rtol=1e-4, atol=1e-7)
@@ -126,10 +135,8 @@ def test_schedules():
 
 @pytest.mark.parametrize(("spec", "layers"), [(PRESETS["plan_cvae"], 3), (CONV, 1)])
 def test_zipf_biases_start_each_output_layer_at_one_over_rank_and_change_nothing_else(spec, layers):
-    plain, zipf = (
-        jax.tree.leaves(initial_state(spec, dataclasses.replace(TRAIN, zipf_bias=on)).params)
-        for on in (False, True)
-    )
+    key = jax.random.fold_in(jax.random.fold_in(jax.random.key(TRAIN.seed), 0), 0)
+    plain, zipf = map(jax.tree.leaves, (init_params(spec, key), initial_state(spec, TRAIN).params))
     changed = [new for old, new in zip(plain, zipf, strict=True) if (old != new).any()]
     ranks = np.tile(np.arange(1, spec.vocab_size + 1), (layers, 1))
     np.testing.assert_allclose(np.exp(changed), 1 / ranks, rtol=1e-5)

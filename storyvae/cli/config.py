@@ -3,19 +3,22 @@
 import dataclasses
 import importlib.util
 import pathlib
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from absl import flags
+from flax import traverse_util
 from ml_collections import ConfigDict, config_flags
 
 from storyvae.errors import UserError
 from storyvae.models.interface import NetworkSpec
-from storyvae.models.registry import model_spec
+from storyvae.models.registry import FAMILIES, model_spec
 from storyvae.spec.decoding import Decoding
 from storyvae.spec.execution import Execution
 from storyvae.spec.training import TrainSpec
-from storyvae.storage.migrations import with_family
+from storyvae.storage.migrations import CHANGED_IN_PRESETS
+from storyvae.storage.workdir import Run
 
 
 class Specs(NamedTuple):
@@ -56,22 +59,32 @@ def read_config(choice: str, overrides: Sequence[str] = ()) -> ConfigDict:
     return values.config
 
 
-def given(config: ConfigDict, section: str) -> dict[str, Any]:
-    """The fields of a section that are not left unset."""
-    return {name: value for name, value in config.get(section, {}).items() if value is not None}
+def chosen(config: ConfigDict, overrides: Sequence[str], run: Run | None) -> dict[str, Any]:
+    """The part of a config that the user set, by a flag or by departing from its preset.
+
+    That is all of it, if `run` began with another preset.
+    """
+    own, preset = traverse_util.flatten_dict(config.to_dict(), sep="."), {}
+    if "preset" in config and (not run or run.preset in (None, config.preset)):
+        preset = traverse_util.flatten_dict(read_config(config.preset).to_dict(), sep=".")
+    named = re.findall(r"config\.([\w.]+)", " ".join(overrides))
+    if run and run.preset is None:
+        named += {x for x in own if x.startswith(("model.", "preset"))} - CHANGED_IN_PRESETS
+    kept = {k: x for k, x in own.items() if x is not None and (k in named or x != preset.get(k))}
+    return {"model": {}, "train": {}, "decoding": {}} | traverse_util.unflatten_dict(kept, sep=".")
 
 
 def specs(config: ConfigDict, platform: str) -> Specs:
+    def given(section: str) -> dict[str, Any]:
+        return {name: x for name, x in config.get(section, {}).items() if x is not None}
+
     try:
-        execution = dataclasses.replace(
-            Execution.for_platform(platform, config.precision), **given(config, "execution")
-        )
-        model = model_spec(**with_family(dict(config.model)))
-        decoding = Decoding(**given(config, "decoding"))
-        train = TrainSpec(**config.train)
-        if execution.static_shapes:  # Sampling would save no product, and still cost perplexity.
-            train = dataclasses.replace(train, negatives=0)
-        return Specs(model, train, execution, decoding)
+        if "family" not in config.model:
+            raise UserError(f"the config has no model.family; set it to {' or '.join(FAMILIES)}.")
+        defaults = Execution.for_platform(platform, config.precision)
+        execution = dataclasses.replace(defaults, **given("execution"))
+        model, decoding = model_spec(**config.model), Decoding(**given("decoding"))
+        return Specs(model, TrainSpec(**config.train), execution, decoding)
     except (TypeError, AttributeError) as error:
         raise UserError(
             f"the config has a wrong field ({error}); start from configs/rocstories.py."

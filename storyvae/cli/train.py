@@ -1,6 +1,7 @@
 """usage: storyvae train --config=[FILE.py:]PRESET,SCALE --data=DIR --workdir=DIR
 
-Trains a model. Run the same command again to resume. SIGTERM and Ctrl-C save and stop.
+Trains a model. SIGTERM and Ctrl-C save and stop. Run the same command again to resume, with the
+settings that the workdir holds.
 
 presets: cvae_cache, cvae, as2s_cache, as2s, cont_as2s, clm, hierarchical,
          plan_cvae, plan_cvae_direct, plan_and_write, cont_cvae, s2s, plan_cache_cvae,
@@ -14,6 +15,7 @@ Any field of the config can be set, as in --config.train.steps=1000,
 --print_config lists them all.
 """
 
+import dataclasses
 import itertools
 
 from absl import flags
@@ -40,7 +42,7 @@ def define_flags(values: flags.FlagValues) -> None:
     common.define_path(
         values,
         "init_from",
-        "Start from this model's weights and words: a folder, `shipped` or `smol-360m`.",
+        "Start from this model's weights and words: a folder, `embedded` or `smol-360m`.",
     )
     flags.DEFINE_bool("print_config", False, "Print the config, and do not train.", values)
     flags.DEFINE_bool("show_samples", True, "Print a few stories after each validation.", values)
@@ -49,7 +51,7 @@ def define_flags(values: flags.FlagValues) -> None:
 
 def run(values: flags.FlagValues, overrides: list[str]) -> int:
     common.require(values, "config")
-    from storyvae.cli.config import given, read_config, specs
+    from storyvae.cli.config import chosen, read_config, specs
 
     config = read_config(values.config, overrides)
     if values.print_config:
@@ -66,17 +68,29 @@ def run(values: flags.FlagValues, overrides: list[str]) -> int:
 
     from storyvae.data.corpus import Corpus
     from storyvae.spec.decoding import Request
-    from storyvae.storage.model_folder import Description, read_model
+    from storyvae.storage.checkpoints import checksum
+    from storyvae.storage.model_folder import read_model
+    from storyvae.storage.workdir import Run
     from storyvae.training.loop import Trainer
+    from storyvae.training.resume import resume
     from storyvae.training.start import describe
 
-    corpus, source, workdir = Corpus.open(values.data), None, epath.Path(values.workdir)
-    if values.init_from:
-        source = read_model(values.init_from)
-    held = Description.read(workdir) if (workdir / "model.json").exists() else None
-    description = describe(model, decoding, corpus, source, held, **given(config, "decoding"))
+    corpus, workdir = Corpus.open(values.data), epath.Path(values.workdir)
+    own = chosen(config, overrides, stored := Run.read(workdir))
+    source = read_model(values.init_from, own["model"].get("base")) if values.init_from else None
+    init_from = f"{checksum(source.params):08x}" if source else ""
+    if stored:
+        description, run = resume(workdir, stored, corpus, init_from, own)
+    else:
+        description = describe(model, decoding, corpus, source, **own["decoding"])
+        has_trained_latent = source and source.description.spec.traits.latent_size
+        if has_trained_latent and not own["train"].keys() & {"kl_anneal_fraction", "kl_cycles"}:
+            train = dataclasses.replace(train, kl_anneal_fraction=0.0)
+        data = corpus.fingerprint, corpus.text_fingerprint(description.tokenizer)
+        run = Run(train, config.precision, train.steps, *data, init_from, config.get("preset", ""))
+    execution = dataclasses.replace(execution, precision=run.precision)
     decoding = description.decoding
-    trainer = Trainer(description, train, execution, corpus, values.workdir, source)
+    trainer = Trainer(description, run, execution, corpus, workdir, source, resumes=bool(stored))
 
     def samples(params: Params) -> str:
         from storyvae.sampling.generator import Generator

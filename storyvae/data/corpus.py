@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import hashlib
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -116,6 +117,15 @@ class Corpus:
             tokens, starts, _ = getattr(self, name)
             for start, end in itertools.pairwise(starts):
                 yield detokenize(self.vocabulary.decode(tokens[start:end].tolist()))
+
+    def text_fingerprint(self, tokenizer: Tokenizer) -> str:
+        """Empty for a tokenizer of words, which reads no more than `fingerprint` covers."""
+        if tokenizer.vocabulary:
+            return ""
+        digest = hashlib.sha256()
+        for line in itertools.chain(self.text("train"), self.text("valid")):
+            digest.update(f"{line}\n".encode())
+        return digest.hexdigest()[:16]
 
     def tokenized(self, name: str, tokenizer: Tokenizer) -> tuple[Split, Int[np.ndarray, " ids"]]:
         """A split, and the tokenizer's id for each of its own. Words are not tokenised again."""

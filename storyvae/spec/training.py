@@ -4,6 +4,10 @@ import dataclasses
 
 from storyvae.spec.checks import MAX_SEED, MAX_TRAIN_BATCH, check_choice, check_range
 
+# What a resumed run may change: how long it is, and how it is watched and fitted into memory.
+ADJUSTABLE = {"steps", "patience", "max_bad_steps", "accumulate"}
+ADJUSTABLE |= {"log_every", "validate_every", "checkpoint_every", "checkpoint_seconds"}
+
 
 @dataclasses.dataclass(frozen=True)
 class TrainSpec:
@@ -29,7 +33,6 @@ class TrainSpec:
     checkpoint_every: int = 500
     validate_every: int = 1000
     max_bad_steps: int = 10
-    zipf_bias: bool = False
     validation_stories: int = 0  # 0: all.
     checkpoint_seconds: int = 0  # The least time between saves, unless validating or stopping.
     patience: int = 0  # Validations without a new best, after which the run ends. 0: no limit.

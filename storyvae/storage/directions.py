@@ -18,8 +18,7 @@ class Directions:
 
     def read(self, name: str | os.PathLike[str]) -> list[float]:
         """One of the model's own, by its name, or the one in a file."""
-        found = self._folder.glob("*.json") if self._folder.exists() else ()
-        own = {path.stem.lower(): path for path in found}
+        own = {path.stem.lower(): path for path in self._paths()}
         path = own.get(str(name).strip().lower()) or epath.Path(os.path.expanduser(name))
         if not path.exists():
             names = "".join(f"{x}, " for x in sorted(own))
@@ -36,3 +35,15 @@ class Directions:
         fields = {"weights": checkpoints.checksum(self._params), "direction": direction.tolist()}
         with files.new_file("path", path, overwrite) as draft:
             write_record(draft, "direction", **fields)
+
+    def export(self, model_folder: epath.Path, rounded: Params) -> None:
+        """Copies the model's own to its export, whose weights may have another checksum."""
+        for path in self._paths():
+            record = read_record(path, "direction")
+            if record.get("weights") == checkpoints.checksum(self._params):
+                record["weights"] = checkpoints.checksum(rounded)
+            (model_folder / "directions").mkdir(exist_ok=True)
+            write_record(model_folder / "directions" / path.name, "direction", **record)
+
+    def _paths(self) -> list[epath.Path]:
+        return [*self._folder.glob("*.json")] if self._folder.exists() else []

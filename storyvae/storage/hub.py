@@ -1,7 +1,6 @@
 """Sharing an export on the Hugging Face Hub: its model card, and its download."""
 
 import json
-import os
 import re
 from typing import Any
 
@@ -38,7 +37,9 @@ def model_card(record: dict[str, Any]) -> str:
     """The README.md of an export whose model.json is `record`."""
     base, training = record["model"].get("base"), record["training"] or {}
     header = ["library_name: storyvae", "pipeline_tag: text-generation", "language: en"]
-    if base and not os.path.isabs(base):
+    header.append("license: unknown")
+    is_local = bool(base) and base.startswith("./")
+    if base and not is_local:
         header += [f"base_model: {json.dumps(base)}", "base_model_relation: adapter"]
     figures = {
         "steps": training.get("step"),
@@ -46,6 +47,7 @@ def model_card(record: dict[str, Any]) -> str:
         "validation loss, nats a sentence": training.get("valid_loss"),
     }
     rows = (f"| {name} | {round(x, 2):,} |" for name, x in figures.items() if x is not None)
+    arguments = '"hf://OWNER/NAME"' + ', base="FOLDER_OF_THE_BASE"' * is_local
     settings = json.dumps({key: record[key] for key in ("model", "decoding")}, indent=1)
     return "\n".join(
         [
@@ -53,9 +55,10 @@ def model_card(record: dict[str, Any]) -> str:
             f"# A {record['model']['family']} story model\n",
             f"Give it a title, and it writes a story. It needs storyvae {__version__} or later.\n",
             "```python\nimport storyvae\n",
-            'print(storyvae.load("hf://OWNER/NAME").generate("Lake fun"))\n```\n',
+            f'print(storyvae.load({arguments}).generate("Lake fun"))\n```\n',
             *("## Training\n", "| figure | value |", "| --- | --- |", *rows, ""),
-            "<!-- Name the training stories and their licence here. -->\n",
+            "The terms of the training stories, and of any model that training started from, may "
+            "bind these weights. <!-- Name both here, and set `license` in the header. -->\n",
             *("## Settings\n", "```json", settings, "```", ""),
         ]
     )

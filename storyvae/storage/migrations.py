@@ -9,9 +9,10 @@ from storyvae.spec.checks import MAX_LINE_TOKENS
 Record: TypeAlias = dict[str, Any]
 
 
-def with_family(model: Record) -> Record:
-    """Models and configs from before families were named are known by their fields."""
-    return {"family": "convolutional" if "decoder_widths" in model else "recurrent"} | model
+def _model_2(record: Record) -> Record:
+    """A model that names no family is known by its fields."""
+    family = "convolutional" if "decoder_widths" in record["model"] else "recurrent"
+    return record | {"model": {"family": family} | record["model"]}
 
 
 def _model_3(record: Record) -> Record:
@@ -22,11 +23,21 @@ def _model_3(record: Record) -> Record:
     return record | {"decoding": decoding, "sentence_counts": []}
 
 
+def _run_2(record: Record) -> Record:
+    train = {name: x for name, x in record["train"].items() if name != "zipf_bias"}
+    unknown = dict.fromkeys(("text", "init_from", "preset"))
+    return record | unknown | {"precision": train.pop("precision"), "train": train}
+
+
+# A run of format 1 names no preset, so its model must be the preset's, but for these fields.
+CHANGED_IN_PRESETS = {"model.title_in_cache"}
+
 # Step i takes version i + 1 to the next. A new step needs a fixture in tests/released/.
 MIGRATIONS: dict[str, list[Callable[[Record], Record]]] = {
     "corpus": [lambda record: record | {"has_text": False}],
-    "model": [lambda record: record | {"model": with_family(record["model"])}, _model_3],
-    **{kind: [] for kind in ("vocabulary", "run", "checkpoint", "stories", "scores", "sheets")},
+    "model": [_model_2, _model_3],
+    "run": [_run_2],
+    **{kind: [] for kind in ("vocabulary", "checkpoint", "stories", "scores", "sheets")},
     **{kind: [] for kind in ("direction", "job", "sweep")},
 }
 VERSIONS = {kind: len(steps) + 1 for kind, steps in MIGRATIONS.items()}

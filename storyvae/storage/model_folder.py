@@ -17,6 +17,7 @@ from storyvae.models.registry import model_spec, param_shapes
 from storyvae.spec.decoding import Decoding
 from storyvae.storage import files, hub
 from storyvae.storage.checkpoints import Checkpoints
+from storyvae.storage.directions import Directions
 from storyvae.storage.records import (
     VOCABULARY,
     check_unchanged,
@@ -131,7 +132,9 @@ def read_model(path: epath.PathLike, base: str | None = None) -> SavedModel:
     return SavedModel(description, tree["params"], training)
 
 
-def export_model(model: SavedModel, out: str, float16: bool = False) -> None:
+def export_model(
+    model: SavedModel, out: str, float16: bool = False, directions: Directions | None = None
+) -> None:
     """Writes the weights, their description and a card, without the optimiser, to a new folder."""
     weights = traverse_util.flatten_dict(model.params, sep="/")
     arrays: dict[str, Any] = {
@@ -141,7 +144,10 @@ def export_model(model: SavedModel, out: str, float16: bool = False) -> None:
         raise UserError("some weights are too large for float16; export without --float16.")
     with files.new_folder(out) as folder:
         np.savez(folder / _WEIGHTS, **arrays)
-        model.description.write(folder, model.training)
+        spec = model.description.spec.for_export()
+        model.description._replace(spec=spec).write(folder, model.training)
+        if directions:
+            directions.export(folder, _read_weights(folder / _WEIGHTS))
         card = hub.model_card(read_record(folder / "model.json", "model"))
         files.write_text(folder / "README.md", card)
 

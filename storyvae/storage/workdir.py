@@ -1,8 +1,12 @@
-"""Claiming a workdir: one job at a time, and only for the model and data it already holds."""
+"""A workdir: one job at a time, and only for the run that it already holds."""
 
 import contextlib
 import dataclasses
-import logging
+import os
+import threading
+import time
+import uuid
+from typing import Any
 
 from etils import epath
 
@@ -13,80 +17,80 @@ from storyvae.storage.checkpoints import Checkpoints
 from storyvae.storage.model_folder import Description
 from storyvae.storage.records import read_record, write_record
 
-_LOG = logging.getLogger(__name__)
 # What a job killed before its first record leaves.
 _FIRST_FILES = {"lock", "run.json.tmp"}
+_LEASE_SECONDS = 30.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """What run.json records. None stands for what a record of format 1 does not say."""
+
+    train: TrainSpec
+    precision: str
+    planned_steps: int  # At first. A run may be made longer.
+    data: str  # The corpus's fingerprint, which leaves out case and spacing.
+    text: str | None  # The fingerprint of its text, for a model that reads that.
+    init_from: str | None  # The checksum of the weights that the run started from, if any.
+    preset: str | None
+
+    @classmethod
+    def read(cls, folder: epath.Path) -> "Run | None":
+        """None until there is a checkpoint, and so something to keep."""
+        if not ((path := folder / "run.json").exists() and Checkpoints(folder).latest_first()):
+            return None
+        record: dict[str, Any] = read_record(path, "run")
+        try:
+            return cls(**record | {"train": TrainSpec(**record["train"])})
+        except (KeyError, TypeError):
+            raise UserError(f"{path} has unknown or missing fields; restore it.") from None
+
+    def write(self, folder: epath.Path) -> None:
+        write_record(folder / "run.json", "run", **dataclasses.asdict(self))
 
 
 def claim(
     folder: epath.Path,
     description: Description,
-    train: TrainSpec,
-    precision: str,
-    fingerprint: str,
+    run: Run,
+    resumes: bool,
     stack: contextlib.ExitStack,
-) -> int:
-    """Locks the folder until `stack` closes, and records the run. A refusal changes nothing.
-
-    Returns the number of steps that the run was first planned to take.
-    """
+) -> None:
+    """Locks the folder until `stack` closes, and records a new run. A refusal changes nothing."""
     started = (folder / "run.json").exists()
     if not started and folder.exists() and {path.name for path in folder.iterdir()} - _FIRST_FILES:
         raise UserError(f"{folder} is not a workdir and is not empty; name a new --workdir.")
+    if os.path.exists(saves := folder / "checkpoints") and not os.access(saves, os.W_OK):
+        raise UserError(f"{saves} is read-only; make it writable, or train in a copy of {folder}.")
     folder.mkdir(parents=True, exist_ok=True)
-    if files.is_local(folder):
-        refusal = f"another job is training in {folder}; stop it, or name another --workdir."
-        files.hold_lock(folder / "lock", refusal, stack)
-    else:
-        _LOG.warning("%s cannot be locked; make sure that no other job trains in it.", folder)
-
-    settings = dataclasses.asdict(train) | {"precision": precision}
-    described, planned = (folder / "model.json").exists(), train.steps
-    if described:
-        run = read_record(folder / "run.json", "run")
-        if difference := _difference(Description.read(folder), description):
-            raise UserError(
-                f"{folder} holds {difference}; use its own config and data, or a new --workdir."
-            )
-        if run["data"] != fingerprint:
-            raise UserError(
-                f"{folder} was trained on other data ({run['data']}); use that, or a new --workdir."
-            )
-        trained = bool(Checkpoints(folder).latest_first())
-        order = {name: run["train"][name] for name in ("batch_size", "seed")}
-        if trained and (changes := _changes(order, settings)):
-            raise UserError(
-                f"train.{changes[0]}, so {folder} would repeat or skip stories; keep it, or use a "
-                "new --workdir. To save memory, raise train.accumulate."
-            )
-        if trained and run["train"].get("optimizer", "adam") != train.optimizer:
-            raise UserError(
-                f"{folder} has another train.optimizer; keep it, or use a new --workdir with "
-                f"--init_from={folder}."
-            )
-        if trained:
-            planned = run["planned_steps"]
-        if changes := _changes(run["train"], settings):
-            _LOG.warning("settings differ from this run's earlier ones: %s.", ", ".join(changes))
-    write_record(
-        folder / "run.json", "run", data=fingerprint, planned_steps=planned, train=settings
-    )
-    if not described or Description.read(folder).decoding != description.decoding:
-        description.write(folder)
-    return planned
+    refusal = f"another job is training in {folder}; stop it, or name another --workdir."
+    (files.hold_lock if files.is_local(folder) else hold_lease)(folder / "lock", refusal, stack)
+    if not resumes:
+        if Run.read(folder):  # Another job saved one while this one was starting.
+            raise UserError(refusal)
+        run.write(folder)
+    description.write(folder)
 
 
-def _changes(old: dict[str, object], new: dict[str, object]) -> list[str]:
-    return [
-        f"{name} was {old[name]} and is now {new[name]}" for name in old if old[name] != new[name]
-    ]
+def hold_lease(path: epath.Path, refusal: str, stack: contextlib.ExitStack) -> None:
+    """A bucket has no locks. The holder keeps rewriting a file, so one at rest is a dead job's."""
 
+    def watch(mark: str, seconds: float) -> None:
+        time.sleep(seconds)
+        if path.exists() and path.read_text() != mark:
+            raise UserError(refusal)
 
-def _difference(held: Description, wanted: Description) -> str | None:
-    if held.tokenizer.tokens != wanted.tokenizer.tokens:
-        return "a model with a different vocabulary"
-    if held.spec.family != wanted.spec.family:
-        return "a different kind of model"
-    if changes := _changes(dataclasses.asdict(held.spec), dataclasses.asdict(wanted.spec)):
-        return f"a different model (model.{changes[0]})"
-    return None
+    def renew() -> None:
+        while not released.wait(_LEASE_SECONDS / 4):
+            with contextlib.suppress(OSError):
+                path.write_text(uuid.uuid4().hex)
+        path.unlink(missing_ok=True)
+
+    if path.exists():
+        watch(path.read_text(), _LEASE_SECONDS)
+    path.write_text(mark := uuid.uuid4().hex)
+    watch(mark, _LEASE_SECONDS / 10)  # Of jobs that start together, the last to write stays.
+    released, thread = threading.Event(), threading.Thread(target=renew)
+    thread.start()
+    stack.callback(thread.join)
+    stack.callback(released.set)

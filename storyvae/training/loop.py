@@ -6,8 +6,10 @@ import json
 import logging
 import math
 import signal
+import sys
 import time
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 import numpy as np
@@ -18,10 +20,9 @@ from storyvae.errors import UserError
 from storyvae.models.registry import build
 from storyvae.runtime import devices, startup
 from storyvae.spec.execution import Execution
-from storyvae.spec.training import TrainSpec
 from storyvae.storage.checkpoints import Checkpoints
 from storyvae.storage.model_folder import Description, SavedModel
-from storyvae.storage.workdir import claim
+from storyvae.storage.workdir import Run, claim
 from storyvae.training.loader import DataLoader
 from storyvae.training.logs import RunLog
 from storyvae.training.start import with_weights_of
@@ -31,7 +32,11 @@ from storyvae.types import UNK, Params, PyTree
 
 _LOG = logging.getLogger(__name__)
 COLLAPSED_KL = 0.5  # Nats a sentence.
-_ADVICE = "Lower train.learning_rate or use precision float32"
+_ADVICE = (
+    "Lower train.learning_rate or use precision float32, in a new --workdir with --init_from this "
+    "one if it has a checkpoint"
+)
+_SIGNALS = signal.SIGTERM, signal.SIGINT
 
 
 class Trainer:
@@ -40,16 +45,17 @@ class Trainer:
     def __init__(
         self,
         description: Description,
-        spec: TrainSpec,
+        run: Run,
         execution: Execution,
         corpus: Corpus,
-        folder: str,
-        source: SavedModel | None = None,
+        folder: epath.Path,
+        source: SavedModel | None,
+        resumes: bool,
     ) -> None:
-        self.description, self._source = description, source
-        self._spec, self._execution, self._corpus = spec, execution, corpus
-        self._folder = epath.Path(folder)
-        self._checkpoints = Checkpoints(self._folder)
+        self.description, self._source, self._resumes = description, source, resumes
+        self._run, self._execution, self._corpus = run, execution, corpus
+        self._spec = spec = run.train
+        self._folder, self._checkpoints = folder, Checkpoints(folder)
         self._model = build(description.spec, execution)
         train, valid = (
             corpus.tokenized(name, description.tokenizer) for name in ("train", "valid")
@@ -60,7 +66,7 @@ class Trainer:
         self._frozen = description.spec.frozen_params(execution.precision, training=True)
         self._unknown = np.mean(train[1][train[0].tokens[:1_000_000]] == UNK)
         self._log: RunLog | None = None
-        self._signal, self._saved_at = 0, 0.0
+        self._signal, self._saved_at, self._is_compiled = 0, 0.0, False
 
     def run(self, samples: Callable[[Params], str] | None = None) -> int:
         """Trains to the end, or until a signal. Returns that signal's number, or 0.
@@ -68,10 +74,17 @@ class Trainer:
         After each validation, `samples` writes stories with the weights, to be shown and logged.
         """
         with contextlib.ExitStack() as stack:
-            train_step = make_train_step(self._model, self._spec, self._claim(stack))
-            stack.enter_context(self._catching_signals())
+            self._claim(stack)
+            train_step = make_train_step(self._model, self._spec, self._run.planned_steps)
+            for number in _SIGNALS:
+                stack.callback(signal.signal, number, signal.getsignal(number) or signal.SIG_DFL)
+            if jax.process_count() > 1:  # Hosts stop together, after a step.
+                _handle_signals(self._note_signal)
+            elif "ipykernel" not in sys.modules:  # A notebook must outlive an interrupt.
+                _handle_signals(signal.SIG_DFL)  # A handler in Python would wait for the compiler.
             stack.callback(self._checkpoints.close)  # The lock outlasts a save, whatever fails.
-            state = devices.replicate(self._resume()._replace(frozen=self._frozen))
+            state = self._resume()._replace(frozen=self._frozen, seed=self._spec.seed)
+            state = devices.replicate(state)
             self._frozen = {}  # The first step donates it.
             step = int(state.step)
             if devices.is_first_host():
@@ -100,13 +113,12 @@ class Trainer:
             )
             return 0
 
-    def _claim(self, stack: contextlib.ExitStack) -> int:
-        """Takes the workdir. Returns the steps that the run was first planned to take."""
-        run = self.description, self._spec, self._execution.precision, self._corpus.fingerprint
-        devices.check_hosts_agree((run[0].spec, *run[1:]), "data or configs")
-        planned = devices.on_first_host(lambda: claim(self._folder, *run, stack))
+    def _claim(self, stack: contextlib.ExitStack) -> None:
+        devices.check_hosts_agree(self._resumes, "workdirs")
+        devices.check_hosts_agree((self.description.spec, self._run), "data or configs")
+        what = self.description, self._run, self._resumes
+        devices.on_first_host(lambda: claim(self._folder, *what, stack))
         devices.check_hosts_agree((self._folder / "run.json").exists(), "workdirs")
-        return planned
 
     def _resume(self) -> TrainState:
         def fresh() -> TrainState:
@@ -145,15 +157,20 @@ class Trainer:
         clock, clock_step, stopping = time.perf_counter(), step, False
 
         def dispatches() -> Iterator[tuple[range, PyTree]]:
-            nonlocal state, step
+            nonlocal state, step, clock
             for i, first in enumerate(range(step, end, width)):
                 if stopping:
                     return
                 step = min(first + width, end)
                 batch = self._train.training(first, step - first, width, stop=bool(self._signal))
+                if not self._is_compiled:
+                    _say("Compiling the train step, which can take a minute.")
                 state, *results = train_step(state, batch)
+                if not self._is_compiled:  # The call returns once the step has begun.
+                    clock, self._is_compiled = time.perf_counter(), True
                 if i == 0:
                     jax.block_until_ready(results)
+                    _handle_signals(self._note_signal)  # There is work to save from here on.
                     startup.return_freed_memory()
                 yield range(first + 1, step + 1), results
 
@@ -187,6 +204,7 @@ class Trainer:
             return scores
         if self._log:
             self._log.flush()
+        devices.on_first_host(lambda: self._run.write(self._folder))  # Steps have used it.
         notes = {
             "stories_seen": step * self._spec.batch_size,
             "train": dataclasses.asdict(self._spec),
@@ -216,7 +234,7 @@ class Trainer:
         if values["bad_steps"] > self._spec.max_bad_steps:
             raise UserError(
                 f"{values['bad_steps']} steps up to step {step} had a non-finite loss or "
-                f"gradient, and were skipped. {_ADVICE}, or raise train.max_bad_steps."
+                f"gradient, and were skipped. {_ADVICE}. Or raise train.max_bad_steps."
             )
         return {name: value.item() for name, value in values.items()} | {
             "epoch": step * self._spec.batch_size / self._corpus.train.size,
@@ -229,7 +247,8 @@ class Trainer:
         if self.description.spec.traits.latent_size and annealed and kl < COLLAPSED_KL:
             _LOG.warning(
                 "the latent has collapsed: KL is %.2f nats a sentence at step %d, so z barely "
-                "changes the story. Raise train.bag_weight, train.free_bits or train.word_dropout.",
+                "changes the story. In a new workdir, raise train.bag_weight, train.free_bits or "
+                "train.word_dropout.",
                 kl,
                 step,
             )
@@ -244,17 +263,13 @@ class Trainer:
         if self._log:
             self._log.write(step, metrics)
 
-    @contextlib.contextmanager
-    def _catching_signals(self) -> Iterator[None]:
-        def note(number: int, frame: object) -> None:
-            self._signal = number
+    def _note_signal(self, number: int, frame: object) -> None:
+        self._signal = number
 
-        before = {number: signal.signal(number, note) for number in (signal.SIGTERM, signal.SIGINT)}
-        try:
-            yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler or signal.SIG_DFL)
+
+def _handle_signals(handler: Callable[[int, Any], None] | signal.Handlers) -> None:
+    for number in _SIGNALS:
+        signal.signal(number, handler)
 
 
 def _say(line: str) -> None:

@@ -27,13 +27,11 @@ def describe(
     decoding: Decoding,
     corpus: Corpus,
     source: SavedModel | None = None,
-    held: Description | None = None,
     **options: Any,
 ) -> Description:
     """The corpus decides the words, unless a base does, and the length of stories and sentences.
 
-    The corpus's words are added to a source's, unless the workdir holds a run that began without.
-    `options` are the fields of the decoding that the user chose.
+    Its words are added to a source's. A source's decoding is kept, but for the user's `options`.
     """
     spec = spec.for_run(source.description.spec if source else None)
     tokenizer = spec.pretrained_tokenizer()
@@ -41,18 +39,19 @@ def describe(
         words = corpus.vocabulary.first(spec.vocab_size)
         if source and (known := source.description.tokenizer.vocabulary):
             new = [x for x in words.words[len(SPECIALS) :] if x not in known]
-            kept = held and held.tokenizer.tokens == known.words
-            words = known if kept else Vocabulary([*known.words, *new])
+            words = Vocabulary([*known.words, *new])
         tokenizer = WordTokenizer(words)
     counts = np.bincount(np.diff(corpus.train.story_starts) - 2).tolist()
     open_ended = bool(tokenizer.vocabulary) and max(counts) < _FIXED_SHARE * sum(counts)
-    open_ended = held.spec.open_ended if held else open_ended
     spec = dataclasses.replace(spec, vocab_size=len(tokenizer.tokens), open_ended=open_ended)
+    limit = _max_tokens(corpus.tokenized("train", tokenizer)[0])
     if source:
         _check_fit(dataclasses.replace(spec, vocab_size=source.description.spec.vocab_size), source)
-    limit = {"max_tokens": _max_tokens(corpus.tokenized("train", tokenizer)[0])}
+        decoding = source.description.decoding.changed(**options)
+        limit = max(limit, decoding.max_tokens)
+    decoding = decoding.changed(max_tokens=options.get("max_tokens", limit))
     varied = tuple(counts) if max(counts) < sum(counts) else ()
-    return Description(spec, tokenizer, len(counts), decoding.changed(**limit | options), varied)
+    return Description(spec, tokenizer, len(counts), decoding, varied)
 
 
 def _max_tokens(split: Split) -> int:

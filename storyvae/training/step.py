@@ -37,6 +37,7 @@ class TrainState(NamedTuple):
     params: Params
     optimizer: PyTree
     frozen: Params | None = None  # Passed through each step, and never saved.
+    seed: Int[Array, ""] | int = 0  # Likewise. As data, it lets all seeds share a compiled step.
 
     @property
     def all_params(self) -> Params:
@@ -67,12 +68,12 @@ TrainStep: TypeAlias = Callable[
 ]
 
 
-def _key(seed: int, stream: int, step: Array | int = 0) -> PRNGKeyArray:
+def _key(seed: Array | int, stream: int, step: Array | int = 0) -> PRNGKeyArray:
     return jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), stream), step)
 
 
 def story_keys(
-    seed: int, stream: int, step: Array | int, rows: Int[Array, " B"]
+    seed: Array | int, stream: int, step: Array | int, rows: Int[Array, " B"]
 ) -> Key[Array, " B"]:
     return jax.vmap(jax.random.fold_in, (None, 0))(_key(seed, stream, step), rows)
 
@@ -85,10 +86,9 @@ def posterior_noise(
 
 
 def initial_state(model: NetworkSpec, spec: TrainSpec) -> TrainState:
-    params, zero = init_params(model, _key(spec.seed, _INIT)), jnp.zeros((), jnp.int32)
-    if spec.zipf_bias:
-        params = _with_zipf_biases(params)
-    return TrainState(zero, zero.copy(), params, init_optimizer(spec, params))
+    params = _with_zipf_biases(init_params(model, _key(spec.seed, _INIT)))
+    zero = jnp.zeros((), jnp.int32)
+    return TrainState(zero, zero.copy(), params, init_optimizer(spec, params), seed=spec.seed)
 
 
 def _with_zipf_biases(params: Params) -> Params:
@@ -103,11 +103,13 @@ def _with_zipf_biases(params: Params) -> Params:
     return traverse_util.unflatten_dict(flat)
 
 
-def _candidates(stories: StoryBatch, step: Array, words: int, spec: TrainSpec) -> SampledCandidates:
+def _candidates(
+    stories: StoryBatch, state: TrainState, words: int, count: int
+) -> SampledCandidates:
     """One set for the whole batch, however it is split."""
     seen = jnp.zeros(words, jnp.int32).at[stories.title].set(1).at[stories.lines].set(1)
     seen = lax.pmax(seen.at[stories.plan].set(1), devices.AXIS)
-    return sample_candidates(_key(spec.seed, _CANDIDATES, step), seen > 0, spec.negatives)
+    return sample_candidates(_key(state.seed, _CANDIDATES, state.step), seen > 0, count)
 
 
 def _gradient(
@@ -115,14 +117,14 @@ def _gradient(
 ) -> tuple[Params, LossSums]:
     """The gradient of the loss per sentence, and the loss's sums, over every device."""
     spec, words = schedules.spec, model.spec.vocab_size
-    candidates = _candidates(stories, state.step, words, spec) if spec.negatives else None
+    candidates = _candidates(stories, state, words, spec.negatives) if spec.negatives else None
     sentences = lax.psum((stories.lines == EOS).sum(), devices.AXIS)
 
     def share(params: Params, stories: StoryBatch, rows: Array) -> tuple[Array, LossSums]:
         noise = posterior_noise(
-            story_keys(spec.seed, _NOISE, state.step, rows), stories, model.spec
+            story_keys(state.seed, _NOISE, state.step, rows), stories, model.spec
         )
-        keys = story_keys(spec.seed, _DROPOUT, state.step, rows)
+        keys = story_keys(state.seed, _DROPOUT, state.step, rows)
         dropout = Dropout(keys, spec.word_dropout, spec.dropout)
         params = params | (state.frozen or {})
         sums = loss_sums(model, params, stories, noise, candidates, dropout, spec.free_bits)
@@ -159,7 +161,7 @@ def _update(
         (state.params, state.optimizer),
     )
     step, bad_steps = state.step + wanted, state.bad_steps + (wanted & ~finite)
-    state = TrainState(step, bad_steps, kept[0], kept[1], state.frozen)
+    state = state._replace(step=step, bad_steps=bad_steps, params=kept[0], optimizer=kept[1])
     return state, {
         "loss": loss,
         "reconstruction": sums.reconstruction / sums.sentences,
