@@ -12,7 +12,7 @@ import storyvae
 from storyvae.cli.main import COMMANDS, run
 from storyvae.data.readers import read_stories
 from storyvae.storage.model_folder import export_model, read_model
-from tests.helpers import DEMO, QUICK, RELEASED, ROOT, read_jsonl, snapshot
+from tests.helpers import DEMO, QUICK, ROOT, read_jsonl, snapshot
 
 CONFIG = f"--config={ROOT / 'configs' / 'rocstories.py'}:cvae_cache,tiny"
 
@@ -116,7 +116,7 @@ def test_a_story_goes_on_from_an_opening_to_the_length_asked_for(export):
 
 
 def test_fine_tuning_starts_from_another_models_weights_words_and_decoding(
-    cli, refused, export, tmp_path
+    cli, refused, workdir, export, tmp_path
 ):
     source = read_model(export)
     decoding = source.description.decoding.changed(temperature=0.3, block_ngrams=3)
@@ -126,6 +126,7 @@ def test_fine_tuning_starts_from_another_models_weights_words_and_decoding(
     own, data, run = tmp_path / "own.csv", tmp_path / "data", tmp_path / "run"
     cli("prepare", f"--train={own}", f"--valid={own}", f"--out={data}")
     flags = f"--data={data}", f"--workdir={run}", f"--init_from={export}", "--noshow_samples"
+    assert "other data" in refused("train", CONFIG, f"--data={data}", f"--workdir={workdir}")
     flags += "--config.train.steps=1", "--config.decoding.block_ngrams=0", *QUICK
     assert "use its preset and scale" in refused("train", CONFIG, *flags, "--init_from=embedded")
     assert "does not know" in cli("train", CONFIG, *flags)
@@ -181,7 +182,6 @@ def test_unknown_title_words_are_named(cli, export, caplog):
         ([CONFIG, "--config.train.batch_size=4"], "train.batch_size=8, not 4"),
         ([CONFIG, "--config.train.learning_rate=1e-7"], "train.learning_rate=0.01, not 1e-07"),
         ([CONFIG, "--config.precision=bfloat16"], "precision=float32, not bfloat16"),
-        ([CONFIG, f"--data={RELEASED / 'data'}"], "trained on other data"),
         ([CONFIG, "--config.train.batch_size=1000000"], "from 1 to 65536"),
         ([CONFIG, "--data=nowhere"], "nowhere holds no prepared data"),
         ([CONFIG, "--coordinator=127.0.0.1:1"], "together"),
