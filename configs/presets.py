@@ -172,7 +172,7 @@ def preset_config(preset: str, scale: str) -> ConfigDict:
         config.train.update(at(scale, _CONVOLUTIONAL_TRAIN))
         decoding = Decoding(temperature=0.8, top_k=10)
     else:
-        parts = {"reads": "previous", "planner": "", "family": "recurrent"}
+        parts: dict = {"reads": "previous", "planner": "", "family": "recurrent"}
         parts |= {"guide_size": 0, "pointer": False, "prior": "gaussian"}
         config.model = at(scale, _RECURRENT) | parts | SWITCHES[preset]
         config.model.title_in_cache = config.model.cache_size > 0

@@ -79,10 +79,11 @@ def test_the_logged_loss_is_the_sum_of_its_parts():
 def test_the_states_seed_draws_the_noise_so_that_all_seeds_share_one_program():
     def program(seed):
         step = make_train_step(build(SMALL, PLAIN), dataclasses.replace(TRAIN, seed=seed))
-        return jax.jit(step).lower(start()._replace(seed=seed), loader().training(0)).as_text()
+        state = start()._replace(seed=np.int32(seed))
+        return jax.jit(step).lower(state, loader().training(0)).as_text()
 
     assert program(0) == program(1)
-    assert take(state=start()._replace(seed=1))[1]["loss"] != take()[1]["loss"]
+    assert take(state=start()._replace(seed=np.int32(1)))[1]["loss"] != take()[1]["loss"]
 
 
 def test_accumulating_gives_the_same_update():
@@ -137,6 +138,7 @@ def test_schedules():
 def test_zipf_biases_start_each_output_layer_at_one_over_rank_and_change_nothing_else(spec, layers):
     key = jax.random.fold_in(jax.random.fold_in(jax.random.key(TRAIN.seed), 0), 0)
     plain, zipf = map(jax.tree.leaves, (init_params(spec, key), initial_state(spec, TRAIN).params))
+    assert not any(x.weak_type for x in zipf)  # Or else the second step would compile again.
     changed = [new for old, new in zip(plain, zipf, strict=True) if (old != new).any()]
     ranks = np.tile(np.arange(1, spec.vocab_size + 1), (layers, 1))
     np.testing.assert_allclose(np.exp(changed), 1 / ranks, rtol=1e-5)

@@ -6,7 +6,6 @@ import os
 import threading
 import time
 import uuid
-from typing import Any
 
 from etils import epath
 
@@ -18,7 +17,7 @@ from storyvae.storage.model_folder import Description
 from storyvae.storage.records import read_record, write_record
 
 # What a job killed before its first record leaves.
-_FIRST_FILES = {"lock", "run.json.tmp"}
+_FIRST_FILES = {"lock", "lock.lease", "run.json.tmp"}
 _LEASE_SECONDS = 30.0
 
 
@@ -39,9 +38,9 @@ class Run:
         """None until there is a checkpoint, and so something to keep."""
         if not ((path := folder / "run.json").exists() and Checkpoints(folder).latest_first()):
             return None
-        record: dict[str, Any] = read_record(path, "run")
+        record = read_record(path, "run")
         try:
-            return cls(**record | {"train": TrainSpec(**record["train"])})
+            return cls(TrainSpec(**record.pop("train")), **record)
         except (KeyError, TypeError):
             raise UserError(f"{path} has unknown or missing fields; restore it.") from None
 

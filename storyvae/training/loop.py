@@ -83,7 +83,7 @@ class Trainer:
             elif "ipykernel" not in sys.modules:  # A notebook must outlive an interrupt.
                 _handle_signals(signal.SIG_DFL)  # A handler in Python would wait for the compiler.
             stack.callback(self._checkpoints.close)  # The lock outlasts a save, whatever fails.
-            state = self._resume()._replace(frozen=self._frozen, seed=self._spec.seed)
+            state = self._resume()._replace(frozen=self._frozen, seed=np.int32(self._spec.seed))
             state = devices.replicate(state)
             self._frozen = {}  # The first step donates it.
             step = int(state.step)

@@ -12,9 +12,10 @@ from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import traverse_util
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int, Key, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, Key, PRNGKeyArray
 
 from storyvae.models.batch import StoryBatch
 from storyvae.models.interface import Network, NetworkSpec
@@ -37,7 +38,7 @@ class TrainState(NamedTuple):
     params: Params
     optimizer: PyTree
     frozen: Params | None = None  # Passed through each step, and never saved.
-    seed: Int[Array, ""] | int = 0  # Likewise. As data, it lets all seeds share a compiled step.
+    seed: Array | np.int32 = np.int32(0)  # Likewise. As data, all seeds share a compiled step.
 
     @property
     def all_params(self) -> Params:
@@ -68,12 +69,12 @@ TrainStep: TypeAlias = Callable[
 ]
 
 
-def _key(seed: Array | int, stream: int, step: Array | int = 0) -> PRNGKeyArray:
+def _key(seed: ArrayLike, stream: int, step: Array | int = 0) -> PRNGKeyArray:
     return jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), stream), step)
 
 
 def story_keys(
-    seed: Array | int, stream: int, step: Array | int, rows: Int[Array, " B"]
+    seed: ArrayLike, stream: int, step: Array | int, rows: Int[Array, " B"]
 ) -> Key[Array, " B"]:
     return jax.vmap(jax.random.fold_in, (None, 0))(_key(seed, stream, step), rows)
 
@@ -87,8 +88,8 @@ def posterior_noise(
 
 def initial_state(model: NetworkSpec, spec: TrainSpec) -> TrainState:
     params = _with_zipf_biases(init_params(model, _key(spec.seed, _INIT)))
-    zero = jnp.zeros((), jnp.int32)
-    return TrainState(zero, zero.copy(), params, init_optimizer(spec, params), seed=spec.seed)
+    zero, seed = jnp.zeros((), jnp.int32), np.int32(spec.seed)
+    return TrainState(zero, zero.copy(), params, init_optimizer(spec, params), seed=seed)
 
 
 def _with_zipf_biases(params: Params) -> Params:
@@ -99,7 +100,7 @@ def _with_zipf_biases(params: Params) -> Params:
     flat = traverse_util.flatten_dict(params)
     for path, bias in flat.items():
         if path[-1] in ("output_bias", "plan_bias", "bag_bias"):
-            flat[path] = -jnp.log(jnp.arange(len(bias)) + 1.0)
+            flat[path] = -jnp.log(jnp.arange(1, len(bias) + 1, dtype=bias.dtype))
     return traverse_util.unflatten_dict(flat)
 
 
