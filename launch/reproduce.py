@@ -1,91 +1,87 @@
-"""Trains, decodes and scores every ROCStories preset, and rebuilds the page of results.
+"""usage: python -m launch.reproduce --scale=SCALE [--results=DIR] [SWEEP_FLAG...]
 
-    python -m launch.reproduce --data=runs/roc --scale=small [-- TRAIN_FLAG...]
-
-Each run goes through the steps of `storyvae sweep`.
-Run it again to resume. A run whose result file exists is skipped, and a killed one goes on from its
-checkpoint. With no --data, it only rebuilds the page from the result files.
+Rebuilds the page of results from the files beside it. Given the flags of a finished sweep with one
+seed, it first copies that sweep's scores there. It trains and decodes nothing.
 """
 
 import dataclasses
 import pathlib
 import sys
 
-from absl import app, flags, logging
+from absl import flags
 from etils import epath
 
 from benchmarks.machine import describe_machine
 from launch.results_page import BASELINES, RUNS, page
-from storyvae.cli.experiment import CommandRunner, Experiment
-from storyvae.cli.scoring import EMBEDDER, LANGUAGE_MODEL
-from storyvae.configs.presets import SCALES
+from storyvae.cli import common, grid, scoring, sweep
 from storyvae.errors import UserError
-from storyvae.evaluation.baselines import baselines
+from storyvae.evaluation.baselines import UNRELATED, baselines
 from storyvae.evaluation.results import Result
-from storyvae.evaluation.stand_ins import StandIns
 from storyvae.evaluation.systems import References
 from storyvae.evaluation.text import score_text
 from storyvae.evaluation.training_set import TrainingSet
 from storyvae.storage import files
 
-_DATA = flags.DEFINE_string("data", None, "ROCStories, from `storyvae prepare`, with a test split.")
-_SCALE = flags.DEFINE_enum("scale", "small", SCALES, "Of every preset.")
-_RUNS = flags.DEFINE_list("runs", [*RUNS], "Which runs to do. Jobs with others may run beside it.")
-_ROOT = flags.DEFINE_string("root", "runs/reproduce", "For checkpoints and stories.")
-_RESULTS = flags.DEFINE_string("results", "docs/results", "For the result files and the page.")
-_STAND_INS = flags.DEFINE_bool("stand_ins", True, "Score fluency and theme. It needs the extra.")
-_LIMIT = flags.DEFINE_integer("limit", 1000, "As in `storyvae evaluate`.", 0)
+
+def sweep_results(values: flags.FlagValues, overrides: list[str]) -> dict[str, Result]:
+    """By their names on the page, each with the flags and the hardware that trained it."""
+    hardware = values.hardware or "{devices}; {processor}".format_map(describe_machine())
+    names, found = {row: name for name, row in RUNS.items()}, {}
+    for run in grid.experiments(values, overrides):
+        results = run.results()
+        for row in run.decodings:
+            if row not in names or names[row] in found:
+                raise UserError(
+                    f"the page has no place for {row!r} of {run.workdir}; give one of --seeds, and "
+                    f"runs from {', '.join(names)}."
+                )
+            if row not in results:
+                raise UserError(f"{run.workdir} has no scores; run the sweep with these flags.")
+            used = [x for x in run.training[1:] if not x.startswith(("--data=", "--workdir="))]
+            training = {**(results[row].training or {}), "flags": used, "hardware": hardware}
+            found[names[row]] = dataclasses.replace(results[row], training=training)
+    return found
 
 
-def run(name: str, data: str, overrides: list[str]) -> Result:
-    preset, *changes = RUNS[name]
-    config = (f"--config={preset},{_SCALE.value}", *changes, *overrides)
-    workdir = pathlib.Path(_ROOT.value, _SCALE.value, name, "model")
-    experiment = Experiment((*config, "--noshow_samples"), data, str(workdir))
-    scoring = f"--limit={_LIMIT.value}", f"--stand_ins={_STAND_INS.value}"
-    experiment.finish(experiment.steps(f"{data}/test.csv", "float32", scoring), CommandRunner())
-    result = Result.read(experiment.scores, name)
-    assert result.training
-    seen = result.training["step"] * result.training["train"]["batch_size"]
-    hardware = "{devices}; {processor}".format_map(describe_machine())
-    result.training |= {"flags": config, "stories_seen": seen, "hardware": hardware}
-    return result
-
-
-def score_baselines(data: str, folder: pathlib.Path) -> None:
+def score_baselines(values: flags.FlagValues, folder: pathlib.Path) -> None:
     """Their stories are the corpus's, so their result files hold none."""
-    training, references = TrainingSet(data), References(f"{data}/test.csv")
-    stand_ins = StandIns(LANGUAGE_MODEL, EMBEDDER) if _STAND_INS.value else None
+    training, references = TrainingSet(values.data), References(grid.references(values))
+    stand_ins = scoring.stand_ins(values)
     for system in baselines(list(references.rows.values()), training):
         result = score_text(system, training)
         if stand_ins:
-            stand_ins.add_to(result, system, _LIMIT.value)
+            stand_ins.add_to(result, system, values.limit)
         path = folder / f"{BASELINES[system.name]}.json"
         dataclasses.replace(result, examples={}).write(str(path))
 
 
-def reproduce(overrides: list[str]) -> None:
-    folder = pathlib.Path(_RESULTS.value, _SCALE.value)
-    if unknown := set(_RUNS.value) - set(RUNS):
-        raise UserError(f"--runs has the unknown {min(unknown)!r}; choose from {', '.join(RUNS)}.")
-    if data := _DATA.value:
-        folder.mkdir(parents=True, exist_ok=True)
-        if not all((folder / f"{name}.json").exists() for name in BASELINES.values()):
-            score_baselines(data, folder)
-        for name in _RUNS.value:
-            if not (path := folder / f"{name}.json").exists():
-                run(name, data, overrides).write(str(path))
+def reproduce(argv: list[str]) -> None:
+    sweep.define_flags(values := flags.FlagValues())
+    flags.DEFINE_string("results", "docs/results", "For the result files and the page.", values)
+    flags.DEFINE_string("hardware", "", "What the sweep ran on. Default: this machine.", values)
+    _, *overrides = values(["reproduce", *argv], known_only=True)
+    folder = pathlib.Path(values.results, values.scale)
+    if values.presets or values.data or values.root or overrides:
+        common.require(values, "presets", "data", "root")
+        results = {
+            str(folder / f"{k}.json"): x for k, x in sweep_results(values, overrides).items()
+        }
+        for path in results:
+            files.check_new_file("--results", path, values.overwrite)
+        if not (unrelated := folder / f"{BASELINES[UNRELATED]}.json").exists():
+            score_baselines(values, folder)
+        for result in results.values():
+            result.check_comparable(Result.read(str(unrelated), UNRELATED), result.name)
+        for path, result in results.items():
+            result.write(path)
     files.write_text(epath.Path(folder / "README.md"), page(folder))
     print(f"Wrote {folder / 'README.md'}.")
 
 
-def main(argv: list[str]) -> None:
-    logging.set_verbosity(logging.WARNING)  # absl would show every library's notes.
-    try:
-        reproduce(argv[1:])
-    except UserError as error:
-        sys.exit(f"error: {error}")
-
-
 if __name__ == "__main__":
-    app.run(main)
+    if "--help" in sys.argv:
+        sys.exit(__doc__)
+    try:
+        reproduce(sys.argv[1:])
+    except (UserError, flags.Error) as error:
+        sys.exit(f"error: {error}")

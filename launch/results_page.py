@@ -11,10 +11,9 @@ from storyvae.evaluation.results import Result
 from storyvae.evaluation.table import HEADINGS, Table
 from storyvae.metrics import resampling
 
-# Each run's preset, and its changes to that.
-RUNS = {preset: (preset,) for preset in PAPER_PRESETS} | {
-    "cvae_cache_50": ("cvae_cache", "--config.model.cache_size=50")
-}
+# Each run's row in a sweep's table.
+RUNS = {preset: preset for preset in PAPER_PRESETS}
+RUNS["cvae_cache_50"] = "cvae_cache model.cache_size=50"
 PUBLISHED = {
     "Li 2019: CVAE-Cache": "cvae_cache",
     "Li 2019: CVAE": "cvae",
@@ -74,7 +73,7 @@ def page(folder: pathlib.Path) -> str:
     paths = {name: folder / f"{BASELINES.get(name, name)}.json" for name in (*RUNS, *BASELINES)}
     results = {name: Result.read(str(path), name) for name, path in paths.items() if path.exists()}
     if UNRELATED not in results:
-        raise UserError(f"{folder} has no results yet; give --data to make them.")
+        raise UserError(f"{folder} has no results yet; give the flags of a finished sweep.")
     for name, result in results.items():
         result.check_comparable(results[UNRELATED], str(paths[name]))
     missing = ", ".join(f"`{name}`" for name in RUNS if name not in results)
@@ -129,6 +128,6 @@ def _runs(results: Mapping[str, Result]) -> Iterator[str]:
     for name, result in results.items():
         if run := result.training:
             flags, seen = " ".join(run["flags"]), f"{run['stories_seen']:,}"
-            start = "Zipf's law" if run["train"].get("zipf_bias") else "0, an earlier default"
+            start = "Zipf's law" if run["train"].get("zipf_bias", True) else "0"
             cells = f"`{name}`", f"`{flags}`", str(run["train"]["seed"]), seen, start
             yield f"| {' | '.join(cells)} | {run['hardware']} |"

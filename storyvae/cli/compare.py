@@ -17,16 +17,10 @@ def define_flags(values: flags.FlagValues) -> None:
     scoring.define_systems(values)
     scoring.define_references(values)
     common.define_path(values, "data", "The prepared data that the systems were trained on.")
-    scoring.define_table(values)
-    corpora = "rocstories", "writingprompts", "none"
-    flags.DEFINE_enum(
-        "papers", corpora[0], corpora, "Whose figures to add.", values, case_sensitive=False
-    )
-    common.define_path(values, "report", "An HTML file for the table, plots and stories.")
+    scoring.define_table(values, papers="rocstories")
     flags.DEFINE_list(
         "workdirs", [], "[NAME=]DIR,... whose training curves the report shows.", values
     )
-    flags.DEFINE_bool("overwrite", False, "Replace --report if it exists.", values)
     flags.DEFINE_integer("limit", 1000, "Stories that --stand_ins scores. 0: all.", 0, None, values)
     scoring.define_stand_ins(values)
 
@@ -73,8 +67,7 @@ def _compare(values: flags.FlagValues, page: epath.Path | None) -> str:
     for name, result in kept.items():
         result.check_comparable(plain[0], paths[name])
     results = [*(kept.get(name) or score(systems[name]) for name in paths), *plain]
-    papers = paper_rows(values.papers)
-    table = Table([*results, *papers], keys, contenders=len(paths))
+    table = Table([*results, *paper_rows(values.papers)], keys, contenders=len(paths))
     if page:
-        files.write_text(page, report.page(table, results, papers, references.rows, logs))
+        files.write_text(page, report.page(table, references.rows, logs))
     return scoring.formatted(table, values)

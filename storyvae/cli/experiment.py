@@ -1,63 +1,29 @@
-"""One run, from training to its scores. Each step is a command in a process of its own."""
+"""One model of a sweep, from training to its scores. Each step is a process of its own."""
 
-import json
+import dataclasses
+import itertools
+import os
+import pathlib
+import re
 import shlex
 import signal
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from etils import epath
 
+from storyvae.evaluation.results import Result
 from storyvae.storage import files
+from storyvae.storage.checkpoints import Checkpoints
+from storyvae.storage.model_folder import Description
+from storyvae.storage.records import read_record, write_record
+from storyvae.storage.workdir import Run
+from storyvae.version import __version__
 
-
-class Experiment(NamedTuple):
-    """Its stories, scores and record of finished steps lie beside its workdir."""
-
-    config: tuple[str, ...]  # Flags of `train`.
-    data: str
-    workdir: str
-
-    @property
-    def scores(self) -> str:
-        return f"{self.workdir}.scores.json"
-
-    def training(self) -> list[str]:
-        return ["train", *self.config, f"--data={self.data}", f"--workdir={self.workdir}"]
-
-    def steps(self, references: str, precision: str, scoring: Sequence[str]) -> list[list[str]]:
-        model, stories = f"--model={self.workdir}", f"{self.workdir}.jsonl"
-        writing = f"--titles={references}", f"--precision={precision}", f"--out={stories}"
-        scored = f"--stories={stories}", f"--references={references}", f"--data={self.data}"
-        return [
-            self.training(),
-            ["generate", model, *writing, "--overwrite"],
-            ["evaluate", model, *scored, *scoring, f"--out={self.scores}", "--overwrite"],
-        ]
-
-    def finished(self, steps: Sequence[list[str]]) -> int:
-        """How many of them, from the first, have run with just these flags."""
-        if not self._record.exists():
-            return 0
-        done = [*self._record.read_text().splitlines(), ""]
-        return next((i for i, x in enumerate(steps) if json.dumps(x) != done[i]), len(steps))
-
-    def finish(self, steps: Sequence[list[str]], runner: "CommandRunner") -> None:
-        first = self.finished(steps)
-        if first < len(steps) and self._record.exists():  # Its later steps no longer hold.
-            self._note(steps[:first])
-        for i in range(first, len(steps)):
-            runner(steps[i])
-            self._note(steps[: i + 1])
-
-    def _note(self, done: Sequence[list[str]]) -> None:
-        files.write_text(self._record, "".join(json.dumps(step) + "\n" for step in done))
-
-    @property
-    def _record(self) -> epath.Path:
-        return epath.Path(f"{self.workdir}.done")
+_FILE_FLAGS = "--titles", "--mood", "--stories", "--references"
+_FOLDER_FLAGS = {"--data": "corpus.json", "--language_model": "**/*", "--embedder": "**/*"}
 
 
 class CommandRunner(NamedTuple):
@@ -66,8 +32,8 @@ class CommandRunner(NamedTuple):
     launcher: Sequence[str] = ()
     distributed: bool = False
 
-    def __call__(self, step: Sequence[str]) -> None:
-        """Passes a signal on, so that training saves. A step that fails has said why."""
+    def __call__(self, step: Sequence[str]) -> bool:
+        """Whether it succeeded; if not, it has said why. It gets our signals, so that it saves."""
         spans = step[0] != "evaluate"
         step = [*step, *["--distributed"] * (spans and self.distributed)]
         print(shlex.join(["storyvae", *step]), file=sys.stderr, flush=True)
@@ -79,5 +45,91 @@ class CommandRunner(NamedTuple):
                 job.send_signal(signal.SIGTERM)
                 job.wait()
                 raise
-        if status:
-            sys.exit(status if status > 0 else 128 - status)
+        status = status if status >= 0 else 128 - status
+        if status - 128 in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):  # Meant for us too.
+            sys.exit(status)
+        return status == 0
+
+
+class Experiment(NamedTuple):
+    workdir: str
+    steps: int
+    training: list[str]  # A command.
+    decodings: dict[str, list[str]]  # The flags of `generate`, for each row of the table.
+    scoring: list[str]  # The flags of `evaluate`.
+
+    def finish(self, runner: CommandRunner) -> None:
+        """Does what is not done. A decoding that fails leaves the others."""
+        is_trained = Checkpoints(epath.Path(self.workdir)).latest_first()[:1] == [self.steps]
+        if is_trained or self.results().keys() == self.decodings.keys() or runner(self.training):
+            self.results(runner)
+
+    def results(self, runner: CommandRunner | None = None) -> dict[str, Result]:
+        """By row. Without a runner, only those that are stored."""
+        model, found = f"--model={self.workdir}", {}
+        for row, writing in self.decodings.items() if Run.read(epath.Path(self.workdir)) else ():
+            if stem := _output(["generate", model, *writing], self.workdir, ".jsonl", runner):
+                scoring = ["evaluate", model, f"--stories={stem}.jsonl", *self.scoring]
+                if stem := _output(scoring, f"{stem}.scores", ".json", runner):
+                    found[row] = Result.read(f"{stem}.json", row)
+        return found
+
+
+def find_workdir(
+    root: epath.Path, name: str, run: Run, model: Description, taken: Collection[str]
+) -> str:
+    """Of NAME, NAME_2 and so on, the one that holds this run, or else the first that holds none."""
+    pattern = re.compile(rf"{re.escape(name)}(_\d+)?")
+    stored = [x for x in root.iterdir() if pattern.fullmatch(x.name)] if root.exists() else []
+    ours = (x for x in sorted(stored, key=str) if _holds(x, run, model))
+    numbered = (root / (name + f"_{n}" * (n > 1)) for n in itertools.count(1))
+    free = (x for x in numbered if not Run.read(x))
+    return next(path for x in itertools.chain(ours, free) if (path := os.fspath(x)) not in taken)
+
+
+def _holds(folder: epath.Path, run: Run, model: Description) -> bool:
+    if not (stored := Run.read(folder)):
+        return False
+    if stored.init_from is None:  # Format 1 leaves out its source, and may misstate its settings.
+        done, saves = epath.Path(f"{folder}.done"), Checkpoints(folder)
+        wanted = {"zipf_bias": True} | dataclasses.asdict(run.train)
+        used = ({"zipf_bias": True} | saves.notes(x).get("train", {}) for x in saves.latest_first())
+        if any(x != wanted for x in used) or (done.exists() and "--init_from" in done.read_text()):
+            return False
+        stored = dataclasses.replace(stored, init_from="", text=stored.text or "")
+    if dataclasses.replace(stored, preset=run.preset) != run:
+        return False
+    held = Description.read(folder)
+    return (held.spec, held.tokenizer.tokens) == (model.spec, model.tokenizer.tokens)
+
+
+def _output(command: list[str], stem: str, suffix: str, runner: CommandRunner | None) -> str | None:
+    """Of STEM, STEM.2 and so on, the one whose file this command wrote. A runner writes it."""
+    inputs = {"storyvae": __version__} | dict(map(_contents, command[1:]))
+    for name in (stem + f".{n}" * (n > 1) for n in itertools.count(1)):
+        out, record, partial = (epath.Path(name + suffix + x) for x in ("", ".sweep", ".partial"))
+        made = read_record(record, "sweep") if record.exists() else {}
+        if out.exists():
+            if made == {"inputs": inputs, "checksum": files.file_checksum(out)}:
+                return name
+        elif made.get("inputs") == inputs or not (made or partial.exists()):
+            break
+    if runner:
+        write_record(record, "sweep", inputs=inputs)  # So that a killed job resumes here.
+        if runner([*command, f"--out={out}"]):
+            write_record(record, "sweep", inputs=inputs, checksum=files.file_checksum(out))
+            return name
+    return None
+
+
+def _contents(flag: str) -> tuple[str, str | list[int]]:
+    """A flag's name, and its value or the checksums of the files that it names."""
+    name, _, value = flag.partition("=")
+    path = pathlib.Path(os.path.expanduser(value))
+    found = sorted(path.glob(_FOLDER_FLAGS[name])) if name in _FOLDER_FLAGS else []
+    if name in _FILE_FLAGS:
+        found = [path]
+    elif name == "--model":  # A checkpoint's record has the checksum of its weights.
+        best = path / "checkpoints" / f"{Checkpoints(epath.Path(path)).best_first()[0]}.json"
+        found = [path / "model.json", best, *sorted(path.glob("directions/*"))]
+    return name, [files.file_checksum(epath.Path(x)) for x in found if x.is_file()] or value

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from storyvae.evaluation.table import Table
 
 _FORMATS = "terminal", "markdown", "csv", "latex"
+_PAPERS = "rocstories", "writingprompts", "none"
 LANGUAGE_MODEL, EMBEDDER = "distilbert/distilgpt2", "sentence-transformers/all-MiniLM-L6-v2"
 
 
@@ -41,11 +42,16 @@ def named_paths(values: flags.FlagValues, flag: str) -> dict[str, str]:
     return paths
 
 
-def define_table(values: flags.FlagValues) -> None:
+def define_table(values: flags.FlagValues, papers: str) -> None:
     flags.DEFINE_enum(
         "format", _FORMATS[0], _FORMATS, "Of the printed table.", values, case_sensitive=False
     )
     flags.DEFINE_list("columns", [], "Its scores, as in B-2,D-2,length. Default: all.", values)
+    flags.DEFINE_enum(
+        "papers", papers, _PAPERS, "Whose figures to add.", values, case_sensitive=False
+    )
+    common.define_path(values, "report", "An HTML file for the table, plots and stories.")
+    flags.DEFINE_bool("overwrite", False, "Replace --report if it exists.", values)
 
 
 def formatted(table: "Table", values: flags.FlagValues) -> str:

@@ -2,48 +2,35 @@
 
 Trains, decodes and scores each preset with each seed and each combination of the varied values, in
 ROOT/PRESET-SCALE[-FIELD=VALUE]-SEED. It ends in one table of means and standard deviations over the
-seeds. Run it again to resume. Other flags, such as --config.train.steps=900, go to `train`.
+seeds. Run it again to resume; what a changed input affects is made anew, beside the old. Other
+flags go to `train`, as --config.train.steps=900 does, or to `generate`, as --temperature=0.8 does.
 
 Put launch/slurm.sh or launch/tpu.sh in place of `storyvae` for a Slurm array or a TPU VM.
 """
 
-import itertools
-import os
 import shlex
-import urllib.parse
-from collections.abc import Iterator
-from typing import NamedTuple
 
 from absl import flags
+from etils import epath
 
 from storyvae.cli import common, scoring
-from storyvae.cli.experiment import CommandRunner, Experiment
 from storyvae.errors import UserError
 from storyvae.storage import files
 
 TAKES_OVERRIDES = True
-_MOST_RUNS = 1000
-
-
-class SweepRun(NamedTuple):
-    row: str  # Runs that differ only in their seed share it.
-    experiment: Experiment
-    steps: list[list[str]]
 
 
 def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_list("presets", [], "Name them, as in cvae,cvae_cache.", values)
     flags.DEFINE_string("scale", "small", "Of every preset.", values)
     flags.DEFINE_list("seeds", ["0", "1", "2"], "Of training.", values)
-    flags.DEFINE_multi_string(
-        "vary", [], "A config field and its values, as in model.cache_size=20,50.", values
-    )
+    flags.DEFINE_multi_string("vary", [], "As in model.cache_size=20,50 or top_k=5,10.", values)
     common.define_path(values, "data", "Name a folder made by `storyvae prepare`.")
     common.define_path(values, "root", "Name a folder for the runs.")
     common.define_path(values, "references", "The stories to score on. Default: DATA/valid.csv.")
     flags.DEFINE_integer("limit", 1000, "As in `storyvae evaluate`.", 0, None, values)
-    flags.DEFINE_bool("stand_ins", False, "As in `storyvae evaluate`.", values)
-    scoring.define_table(values)
+    scoring.define_stand_ins(values)
+    scoring.define_table(values, papers="none")
     flags.DEFINE_bool("train_only", False, "Stop there, as a bucket or a TPU pod must.", values)
     flags.DEFINE_bool("dry_run", False, "Print each run's `train` command, and stop.", values)
     flags.DEFINE_integer("task", None, "Do only this run, counted from 0.", 0, None, values)
@@ -53,82 +40,48 @@ def define_flags(values: flags.FlagValues) -> None:
 
 def run(values: flags.FlagValues, overrides: list[str]) -> None:
     common.require(values, "presets", "seeds", "data", "root")
-    from storyvae.evaluation.results import Result
+    from storyvae.cli import grid
+    from storyvae.cli.experiment import CommandRunner
+    from storyvae.evaluation import baselines, report
     from storyvae.evaluation.systems import References
     from storyvae.evaluation.table import Table, column_keys
 
-    keys, references = column_keys(values.columns), values.references or f"{values.data}/valid.csv"
+    keys, references = column_keys(values.columns), {}
     if not values.train_only:
         if not files.is_local(values.root):
             raise UserError("stories need a local --root; name one, or pass --train_only.")
-        References(references)  # So that a bad file is refused before any training.
-    runs = [*_runs(values, references, overrides)]
+        references = References(grid.references(values)).rows
+    if values.report:
+        files.check_new_file("--report", values.report, values.overwrite)
+    runs = grid.experiments(values, overrides)
     if values.task is not None and values.task >= len(runs):
         raise UserError(f"--task is {values.task}; give a number from 0 to {len(runs) - 1}.")
 
-    runner = CommandRunner(shlex.split(values.launcher), values.distributed)
-    for _, experiment, steps in runs if values.task is None else [runs[values.task]]:
+    own = slice(None) if values.task is None else slice(values.task, values.task + 1)
+    runner, failed = CommandRunner(shlex.split(values.launcher), values.distributed), []
+    for run in runs[own]:
         if values.dry_run:
-            print(shlex.join(["storyvae", *experiment.training()]))
-        elif values.train_only:
-            runner(experiment.training())
-        else:
-            experiment.finish(steps, runner)
-    if values.dry_run or values.train_only:
-        return
+            print(shlex.join(["storyvae", *run.training]))
+        elif not values.train_only:
+            run.finish(runner)
+        elif not runner(run.training):
+            failed.append(run.workdir)
 
-    rows: dict[str, list[Result]] = {}
-    for row, experiment, steps in runs:
-        if experiment.finished(steps) == len(steps):
-            rows.setdefault(row, []).append(Result.read(experiment.scores, row))
-    print(scoring.formatted(Table.over_seeds(rows, keys), values))
-
-
-def _runs(values: flags.FlagValues, references: str, overrides: list[str]) -> Iterator[SweepRun]:
-    """Each config is checked here, so that a mistake in the last does not wait for the others."""
-    from storyvae.cli.config import read_config, specs
-
-    presets, seeds = (_distinct(x) for x in (values.presets, values.seeds))
-    choices = _choices(values.vary, overrides)
-    grid = [*itertools.islice(itertools.product(presets, *choices, seeds), _MOST_RUNS + 1)]
-    if not 0 < len(grid) <= _MOST_RUNS:
-        raise UserError(f"a sweep has from 1 to {_MOST_RUNS:,} runs; change its lists.")
-    evaluating = f"--limit={values.limit}", f"--stand_ins={values.stand_ins}"
-    for preset, *changes, seed in grid:
-        own = [*(f"--config.{x}" for x in changes), f"--config.train.seed={seed}", *overrides]
-        config = read_config(f"{preset},{values.scale}", _config_flags(own))
-        specs(config, "cpu")
-        parts = preset.rpartition(":")[2].lower(), values.scale.lower(), *changes, seed
-        workdir = os.path.join(values.root, urllib.parse.quote("-".join(parts), safe="="))
-        experiment = Experiment((f"--config={preset},{values.scale}", *own), values.data, workdir)
-        steps = experiment.steps(references, config.precision, evaluating)
-        yield SweepRun(" ".join([preset, *changes]), experiment, steps)
-
-
-def _choices(varied: list[str], overrides: list[str]) -> list[list[str]]:
-    """For each varied field, its FIELD=VALUE settings."""
-    taken, choices = [x.partition("=")[0] for x in overrides], []
-    if "--config.train.seed" in taken:
-        raise UserError("--config.train.seed would make the runs alike; give --seeds instead.")
-    for item in varied:
-        field, _, listed = (x.strip() for x in item.removeprefix("config.").partition("="))
-        if not (settings := [f"{field}={x}" for x in _distinct(listed.split(","))]):
-            raise UserError(f"--vary={item} has no values; write it as model.cache_size=20,50.")
-        if f"--config.{field}" in [*taken, "--config.train.seed"]:
-            raise UserError(f"{field} is both varied and set by another flag; keep one of them.")
-        taken.append(f"--config.{field}")
-        choices.append(settings)
-    return choices
-
-
-def _config_flags(arguments: list[str]) -> list[str]:
-    """Without the flags that are `train`'s own. Any other is left in, to be refused."""
-    from storyvae.cli import train
-
-    own = flags.FlagValues()
-    train.define_flags(own)
-    return own(["train", *arguments], known_only=True)[1:]
-
-
-def _distinct(items: list[str]) -> list[str]:
-    return [*dict.fromkeys(filter(None, map(str.strip, items)))]
+    if not (values.dry_run or values.train_only):
+        runs = grid.experiments(values, overrides)  # An input may have changed meanwhile.
+        found = [(run, run.results()) for run in runs]
+        failed = [run.workdir for run, x in found[own] if x.keys() != run.decodings.keys()]
+        names = dict.fromkeys(row for run in runs for row in run.decodings)
+        rows = {row: seeds for row in names if (seeds := [x[row] for _, x in found if row in x])}
+        if rows:
+            table = Table.over_seeds(rows, keys, baselines.paper_rows(values.papers))
+            print(scoring.formatted(table, values))
+        if rows and values.report and values.task is None:
+            logs = {epath.Path(x.workdir).name: report.read_log(x.workdir) for x, y in found if y}
+            with common.draft_of(values, "report") as draft:
+                files.write_text(draft, report.page(table, references, logs))
+    if failed:
+        raise UserError(
+            f"{len(failed)} of {len(runs[own])} runs failed, or had an input changed meanwhile "
+            f"(first: {failed[0]}); mend any error above, and run the sweep again."
+        )

@@ -51,13 +51,9 @@ def read_log(workdir: str) -> plots.Log:
         raise UserError(f"{path} is damaged; restore it, or leave its workdir out.") from None
 
 
-def page(
-    table: Table,
-    results: Sequence[Result],
-    papers: Sequence[Result],
-    references: Mapping[str, Row],
-    logs: Mapping[str, plots.Log],
-) -> str:
+def page(table: Table, references: Mapping[str, Row], logs: Mapping[str, plots.Log]) -> str:
+    papers = [result for result in table.results if "paper" in result.signature]
+    results = [result for result in table.results if "paper" not in result.signature]
     drawn = comparable(papers, results)
     trade_off = _image(plots.trade_off(results, drawn), "BLEU against distinct")
     if len(drawn) < len(papers):

@@ -2,7 +2,8 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping
+import statistics
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ _DEPENDS_ON = {
     ("distinct_", "inter_repetition"): ("stories",),
     ("copied",): ("data",),
     ("perplexity",): ("scored", "words", "z"),
-    ("kl", "title_ranking"): ("scored",),
+    ("kl", "title_ranking", "active_units", "mutual_", "reconstruction_", "recovery_"): ("scored",),
     ("cloze",): ("cloze",),
     ("stand_in_",): ("stand_ins",),
 }
@@ -39,6 +40,14 @@ class Result:
             self.scores[key] = float(values[0])
             if len(values) > 1:
                 self.draws[key] = values[1:] - values[1:].mean()
+
+    @classmethod
+    def mean(cls, name: str, seeds: Sequence["Result"]) -> "Result":
+        """Of runs that differ in their seed alone, with the first one's stories."""
+        first, name = seeds[0], f"{name} ({len(seeds)} seed{'s' * (len(seeds) > 1)})"
+        keys = (key for key, value in first.scores.items() if not isinstance(value, list))
+        scores = {k: statistics.mean(x.scores[k] for x in seeds if k in x.scores) for k in keys}
+        return cls(name, scores, signature=first.signature, examples=first.examples)
 
     @property
     def signed(self) -> str:

@@ -33,8 +33,14 @@ HEADINGS = {
     "length": "length",
     "stories": "stories",
 }
+# Scores that a table shows only when asked, under their keys.
+_OTHER_KEYS = re.compile(
+    r"int(er|ra)_repetition_([1-9]|10)|keyword_use_anywhere|reference_length|empty_stories"
+    r"|perplexity_bound|unknown_words|active_units|mutual_information(_limit)?|reconstruction_gap"
+    r"|recovery_(posterior|prior)|stand_in_title_similarity"
+)
 _LESS_IS_BETTER = re.compile("repet|repeated|copied|perplexity")
-_NO_BEST = "kl", "length", "stories"
+_HAS_BEST = HEADINGS.keys() - {"kl", "length", "stories"}
 # Brackets and a star would be read as options of the line break before them.
 _LATEX = {mark: "\\" + mark for mark in "{}$&#_%"} | {mark: f"{{{mark}}}" for mark in "[]*"}
 _LATEX |= {"<": "$<$", ">": "$>$", "|": "$|$", "±": r"$\pm$", "\\": r"$\backslash$"}
@@ -68,12 +74,13 @@ class TableCell(NamedTuple):
 def column_keys(columns: Sequence[str]) -> list[str]:
     """The scores that a user names, by heading or by key."""
     known = {x.lower(): key for key, heading in HEADINGS.items() for x in (key, heading)}
-    names = [name for x in columns if (name := x.strip().lower())]
-    if unknown := [name for name in names if name not in known]:
+    keys = [known.get(name, name) for x in columns if (name := x.strip().lower())]
+    if unknown := [key for key in keys if key not in HEADINGS and not _OTHER_KEYS.fullmatch(key)]:
         raise UserError(
-            f"--columns has the unknown {unknown[0]!r}; choose from {', '.join(HEADINGS.values())}."
+            f"--columns has the unknown {unknown[0]!r}; give the key of a number in `storyvae "
+            f"evaluate --json`, or one of {', '.join(HEADINGS.values())}."
         )
-    return [*dict.fromkeys(known[name] for name in names)]
+    return [*dict.fromkeys(keys)]
 
 
 class Table:
@@ -82,10 +89,10 @@ class Table:
     def __init__(
         self, results: Sequence[Result], keys: Sequence[str] = (), contenders: int = 0
     ) -> None:
-        first = results[0]
+        self.results, first = results, results[0]
         self.keys = keys or [key for key in HEADINGS if any(key in r.scores for r in results)]
         best = {key: _best(results[:contenders], key) for key in self.keys}
-        self.headings = ["system", *(HEADINGS[key] for key in self.keys)]
+        self.headings = [HEADINGS.get(key, key) for key in self.keys]
         self.names = [" ".join(result.name.split()) for result in results]
         self.rows = [
             [
@@ -107,11 +114,11 @@ class Table:
         if any(best.values()):
             self.notes.append("Bold is the best of the systems, whether or not by a real margin.")
         ours = [result for result in results if "paper" not in result.signature]
-        for key in self.keys:
+        for key, heading in zip(self.keys, self.headings, strict=True):
             having = [result for result in ours if key in result.scores]
             if parts := {part for result in having for part in result.unlike(having[0], key)}:
                 differing = " and ".join(sorted(parts))
-                self.notes.append(f"{HEADINGS[key]} does not compare: rows differ in {differing}.")
+                self.notes.append(f"{heading} does not compare: rows differ in {differing}.")
         if "perplexity" in self.keys:
             self.notes.append(
                 "IW is importance-weighted. A model's scores cover the references counted under "
@@ -120,26 +127,18 @@ class Table:
         if any(key.startswith("stand_in") for key in self.keys):
             self.notes.append("LM perplexity and on title are model-made, not human ratings.")
         self.notes += {r.signature["paper"]: None for r in results if "paper" in r.signature}
-        self.signatures = [
-            "" if "paper" in result.signature else result.signed for result in results
-        ]
         self.signature = first.signed
 
     @classmethod
-    def over_seeds(cls, runs: Mapping[str, Sequence[Result]], keys: Sequence[str] = ()) -> "Table":
+    def over_seeds(
+        cls, runs: Mapping[str, Sequence[Result]], keys: Sequence[str], papers: Sequence[Result]
+    ) -> "Table":
         """A row for each name, with the mean and the standard deviation of its runs."""
-        means = [
-            Result(
-                f"{name} ({len(own)} seed{'s' * (len(own) > 1)})",
-                {key: statistics.mean(x) for key in HEADINGS if (x := _values(own, key))},
-                signature=own[0].signature,
-            )
-            for name, own in runs.items()
-        ]
-        table = cls(means, keys, len(means))
-        for row, own in zip(table.rows, runs.values(), strict=True):
+        means = [Result.mean(name, own) for name, own in runs.items()]
+        table = cls([*means, *papers], keys, len(means))
+        for row, own in zip(table.rows, runs.values(), strict=False):
             for i, key in enumerate(table.keys):
-                if len(values := _values(own, key)) > 1:
+                if len(values := [run.scores[key] for run in own if key in run.scores]) > 1:
                     row[i] = row[i]._replace(margin=statistics.stdev(values))
         table.notes[1:3] = ["Each cell is a mean over seeds, and ± their standard deviation."]
         return table
@@ -167,9 +166,9 @@ class Table:
         writer.writerow(
             ["system", *(k + end for k in self.keys for end in ("", "_margin", "_p")), "signature"]
         )
-        for name, row, signature in zip(self.names, self.rows, self.signatures, strict=True):
+        for name, row, r in zip(self.names, self.rows, self.results, strict=True):
             figures = ("" if x is None else f"{x:.6g}" for cell in row for x in cell[:3])
-            writer.writerow([as_text(name), *figures, signature])
+            writer.writerow([as_text(name), *figures, "" if "paper" in r.signature else r.signed])
         return text.getvalue().rstrip("\n")
 
     def latex(self) -> str:
@@ -200,18 +199,14 @@ class Table:
     ) -> str:
         rows = zip(self.names, self.rows, strict=True)
         cells = [[escape(name), *map(show, row)] for name, row in rows]
-        sides = "left", *["right"] * len(self.keys)
-        return tabulate(cells, self.headings, style, disable_numparse=True, colalign=sides)
-
-
-def _values(results: Sequence[Result], key: str) -> list[float]:
-    return [result.scores[key] for result in results if key in result.scores]
+        head, sides = ["system", *map(escape, self.headings)], ["left", *["right"] * len(self.keys)]
+        return tabulate(cells, head, style, disable_numparse=True, colalign=sides)
 
 
 def _best(results: Sequence[Result], key: str) -> set[str]:
     """The names with the best figure as it is shown. None, if the figures do not compare."""
     having = [result for result in results if key in result.scores]
-    if key in _NO_BEST or len(having) < 2 or any(x.unlike(having[0], key) for x in having):
+    if key not in _HAS_BEST or len(having) < 2 or any(x.unlike(having[0], key) for x in having):
         return set()
     shown = {result.name: round(result.scores[key], 2) for result in having}
     best = (min if _LESS_IS_BETTER.search(key) else max)(shown.values())
