@@ -23,12 +23,14 @@ from storyvae.evaluation.training_set import TrainingSet
 from storyvae.storage import files
 
 
-def sweep_results(values: flags.FlagValues, overrides: list[str]) -> dict[str, Result]:
+def sweep_results(
+    values: flags.FlagValues, overrides: list[str], references: References
+) -> dict[str, Result]:
     """By their names on the page, each with the flags and the hardware that trained it."""
     hardware = values.hardware or "{devices}; {processor}".format_map(describe_machine())
     names, found = {row: name for name, row in RUNS.items()}, {}
     for run in grid.experiments(values, overrides):
-        results = run.results()
+        results = run.results(references)
         for row in run.decodings:
             if row not in names or names[row] in found:
                 raise UserError(
@@ -43,10 +45,9 @@ def sweep_results(values: flags.FlagValues, overrides: list[str]) -> dict[str, R
     return found
 
 
-def score_baselines(values: flags.FlagValues, folder: pathlib.Path) -> None:
+def score_baselines(values: flags.FlagValues, references: References, folder: pathlib.Path) -> None:
     """Their stories are the corpus's, so their result files hold none."""
-    training, references = TrainingSet(values.data), References(grid.references(values))
-    stand_ins = scoring.stand_ins(values)
+    training, stand_ins = TrainingSet(values.data), scoring.stand_ins(values)
     for system in baselines(list(references.rows.values()), training):
         result = score_text(system, training)
         if stand_ins:
@@ -63,13 +64,13 @@ def reproduce(argv: list[str]) -> None:
     folder = pathlib.Path(values.results, values.scale)
     if values.presets or values.data or values.root or overrides:
         common.require(values, "presets", "data", "root")
-        results = {
-            str(folder / f"{k}.json"): x for k, x in sweep_results(values, overrides).items()
-        }
+        references = References(values.references or f"{values.data}/valid.csv")
+        found = sweep_results(values, overrides, references)
+        results = {str(folder / f"{name}.json"): result for name, result in found.items()}
         for path in results:
             files.check_new_file("--results", path, values.overwrite)
         if not (unrelated := folder / f"{BASELINES[UNRELATED]}.json").exists():
-            score_baselines(values, folder)
+            score_baselines(values, references, folder)
         for result in results.values():
             result.check_comparable(Result.read(str(unrelated), UNRELATED), result.name)
         for path, result in results.items():

@@ -54,7 +54,8 @@ def digest(*things):
 
 
 def read(*parts):
-    return pathlib.Path(*parts).read_bytes()
+    path = pathlib.Path(*parts)
+    return snapshot(path) if path.is_dir() else path.read_bytes()
 
 
 class Steps(list):
@@ -158,6 +159,14 @@ def test_only_steps_that_are_new_or_changed_run_again(cli, data, tmp_path, steps
     assert done_by("--config.decoding.temperature=0.8") == WHOLE[1:] * 2
     assert done_by("--config.train.learning_rate=1e-7") == WHOLE * 2
     assert done_by() == done_by("--vary=temperature=0,0.8") == done_by("--limit=5") == []
+
+
+def test_references_in_a_folder_are_known_by_their_stories(cli, data, tmp_path, steps):
+    (shards := tmp_path / "shards").mkdir()
+    for story, expected in (("It fell.", WHOLE), ("It fell.", []), ("It rose.", WHOLE[1:])):
+        (shards / "0.jsonl").write_text(json.dumps({"title": "Rain", "story": story}))
+        cli(*tiny(data, tmp_path / "root", f"--references={shards}"))
+        assert steps.names() == expected
 
 
 def test_one_model_serves_every_decoding(cli, data, tmp_path, steps):

@@ -1,6 +1,7 @@
 """One model of a sweep, from training to its scores. Each step is a process of its own."""
 
 import dataclasses
+import functools
 import itertools
 import os
 import pathlib
@@ -9,12 +10,14 @@ import shlex
 import signal
 import subprocess
 import sys
+import zlib
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from etils import epath
 
 from storyvae.evaluation.results import Result
+from storyvae.evaluation.systems import References
 from storyvae.storage import files
 from storyvae.storage.checkpoints import Checkpoints
 from storyvae.storage.model_folder import Description
@@ -22,7 +25,6 @@ from storyvae.storage.records import read_record, write_record
 from storyvae.storage.workdir import Run
 from storyvae.version import __version__
 
-_FILE_FLAGS = "--titles", "--mood", "--stories", "--references"
 _FOLDER_FLAGS = {"--data": "corpus.json", "--language_model": "**/*", "--embedder": "**/*"}
 
 
@@ -58,19 +60,27 @@ class Experiment(NamedTuple):
     decodings: dict[str, list[str]]  # The flags of `generate`, for each row of the table.
     scoring: list[str]  # The flags of `evaluate`.
 
-    def finish(self, runner: CommandRunner) -> None:
+    def finish(self, references: str, runner: CommandRunner) -> None:
         """Does what is not done. A decoding that fails leaves the others."""
-        is_trained = Checkpoints(epath.Path(self.workdir)).latest_first()[:1] == [self.steps]
-        if is_trained or self.results().keys() == self.decodings.keys() or runner(self.training):
-            self.results(runner)
+        if Checkpoints(epath.Path(self.workdir)).latest_first()[:1] != [self.steps]:
+            is_done = self.results(References(references)).keys() == self.decodings.keys()
+            if is_done or not runner(self.training):  # A run may have stopped early.
+                return
+        self.results(References(references), runner)
 
-    def results(self, runner: CommandRunner | None = None) -> dict[str, Result]:
+    def results(
+        self, references: References, runner: CommandRunner | None = None
+    ) -> dict[str, Result]:
         """By row. Without a runner, only those that are stored."""
         model, found = f"--model={self.workdir}", {}
+        text = repr([(x.id, x.title, x.sentences) for x in references.rows.values()])
+        output = functools.partial(_output, references=zlib.crc32(text.encode()), runner=runner)
         for row, writing in self.decodings.items() if Run.read(epath.Path(self.workdir)) else ():
-            if stem := _output(["generate", model, *writing], self.workdir, ".jsonl", runner):
-                scoring = ["evaluate", model, f"--stories={stem}.jsonl", *self.scoring]
-                if stem := _output(scoring, f"{stem}.scores", ".json", runner):
+            command = ["generate", model, f"--titles={references.path}", *writing]
+            if stem := output(command, self.workdir, ".jsonl"):
+                scored = f"--stories={stem}.jsonl", f"--references={references.path}"
+                command = ["evaluate", model, *scored, *self.scoring]
+                if stem := output(command, f"{stem}.scores", ".json"):
                     found[row] = Result.read(f"{stem}.json", row)
         return found
 
@@ -103,9 +113,12 @@ def _holds(folder: epath.Path, run: Run, model: Description) -> bool:
     return (held.spec, held.tokenizer.tokens) == (model.spec, model.tokenizer.tokens)
 
 
-def _output(command: list[str], stem: str, suffix: str, runner: CommandRunner | None) -> str | None:
+def _output(
+    command: list[str], stem: str, suffix: str, references: int, runner: CommandRunner | None
+) -> str | None:
     """Of STEM, STEM.2 and so on, the one whose file this command wrote. A runner writes it."""
-    inputs = {"storyvae": __version__} | dict(map(_contents, command[1:]))
+    given = (x for x in command[1:] if not x.startswith(("--titles=", "--references=")))
+    inputs = {"storyvae": __version__, "references": references, **dict(map(_contents, given))}
     for name in (stem + f".{n}" * (n > 1) for n in itertools.count(1)):
         out, record, partial = (epath.Path(name + suffix + x) for x in ("", ".sweep", ".partial"))
         made = read_record(record, "sweep") if record.exists() else {}
@@ -127,7 +140,7 @@ def _contents(flag: str) -> tuple[str, str | list[int]]:
     name, _, value = flag.partition("=")
     path = pathlib.Path(os.path.expanduser(value))
     found = sorted(path.glob(_FOLDER_FLAGS[name])) if name in _FOLDER_FLAGS else []
-    if name in _FILE_FLAGS:
+    if name in ("--mood", "--stories"):
         found = [path]
     elif name == "--model":  # A checkpoint's record has the checksum of its weights.
         best = path / "checkpoints" / f"{Checkpoints(epath.Path(path)).best_first()[0]}.json"

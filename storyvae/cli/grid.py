@@ -29,10 +29,6 @@ _MOST_RUNS = 1000
 _RESERVED = re.compile("config|print_config|workdir|model|titles?|out|encoding|.*_column")
 
 
-def references(values: flags.FlagValues) -> str:
-    return values.references or f"{values.data}/valid.csv"
-
-
 def experiments(values: flags.FlagValues, overrides: Sequence[str]) -> list[Experiment]:
     jax.config.update("jax_platforms", "cpu")  # The accelerator is for the steps' processes.
     overrides = [re.sub(r"^--config\.decoding\.", "--", x) for x in overrides]
@@ -42,7 +38,6 @@ def experiments(values: flags.FlagValues, overrides: Sequence[str]) -> list[Expe
         raise UserError(f"a sweep has from 1 to {_MOST_RUNS:,} runs; change its lists.")
     scoring = {x: values[x].value for x in ("data", "limit", "stand_ins")}
     scoring |= {x: values[x].value for x in ("language_model", "embedder") if values.stand_ins}
-    evaluating = _spelled(scoring | {"references": references(values)})
 
     corpus, root = Corpus.open(values.data), epath.Path(values.root)
     found: dict[str, Experiment] = {}
@@ -55,15 +50,12 @@ def experiments(values: flags.FlagValues, overrides: Sequence[str]) -> list[Expe
         name = urllib.parse.quote("-".join(parts), safe="=")
         workdir = find_workdir(root, name, run, model, found)
         training = _spelled(own | {"data": values.data, "workdir": workdir})
-        rows = {
-            " ".join([preset, *changes, *(x[2:] for x in _spelled(writing)), *more]): [
-                f"--titles={references(values)}",
-                *_in_full(model.decoding, writing | _parsed(generate, map(_flag, more))[0]),
-            ]
-            for more in itertools.product(*decodings)
-        }
+        label, rows = [preset, *changes, *(x[2:] for x in _spelled(writing))], {}
+        for more in itertools.product(*decodings):
+            varied, _ = _parsed(generate, map(_flag, more))
+            rows[" ".join([*label, *more])] = _in_full(model.decoding, writing | varied)
         command = ["train", f"--config={choice}", *rest, *training]
-        found[workdir] = Experiment(workdir, run.train.steps, command, rows, evaluating)
+        found[workdir] = Experiment(workdir, run.train.steps, command, rows, _spelled(scoring))
     return [*found.values()]
 
 

@@ -46,11 +46,11 @@ def run(values: flags.FlagValues, overrides: list[str]) -> None:
     from storyvae.evaluation.systems import References
     from storyvae.evaluation.table import Table, column_keys
 
-    keys, references = column_keys(values.columns), {}
+    keys, path = column_keys(values.columns), values.references or f"{values.data}/valid.csv"
     if not values.train_only:
         if not files.is_local(values.root):
             raise UserError("stories need a local --root; name one, or pass --train_only.")
-        references = References(grid.references(values)).rows
+        References(path)  # So that a bad file is refused before any training.
     if values.report:
         files.check_new_file("--report", values.report, values.overwrite)
     runs = grid.experiments(values, overrides)
@@ -63,13 +63,14 @@ def run(values: flags.FlagValues, overrides: list[str]) -> None:
         if values.dry_run:
             print(shlex.join(["storyvae", *run.training]))
         elif not values.train_only:
-            run.finish(runner)
+            run.finish(path, runner)
         elif not runner(run.training):
             failed.append(run.workdir)
 
     if not (values.dry_run or values.train_only):
-        runs = grid.experiments(values, overrides)  # An input may have changed meanwhile.
-        found = [(run, run.results()) for run in runs]
+        # Read again, as an input may have changed meanwhile.
+        runs, references = grid.experiments(values, overrides), References(path)
+        found = [(run, run.results(references)) for run in runs]
         failed = [run.workdir for run, x in found[own] if x.keys() != run.decodings.keys()]
         names = dict.fromkeys(row for run in runs for row in run.decodings)
         rows = {row: seeds for row in names if (seeds := [x[row] for _, x in found if row in x])}
@@ -79,7 +80,7 @@ def run(values: flags.FlagValues, overrides: list[str]) -> None:
         if rows and values.report and values.task is None:
             logs = {epath.Path(x.workdir).name: report.read_log(x.workdir) for x, y in found if y}
             with common.draft_of(values, "report") as draft:
-                files.write_text(draft, report.page(table, references, logs))
+                files.write_text(draft, report.page(table, references.rows, logs))
     if failed:
         raise UserError(
             f"{len(failed)} of {len(runs[own])} runs failed, or had an input changed meanwhile "
