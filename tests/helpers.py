@@ -12,11 +12,11 @@ import jax
 import numpy as np
 
 from storyvae.configs.presets import SWITCHES
+from storyvae.inference.token_sampler import TokenSampler
 from storyvae.models.batch import arrange, padded
 from storyvae.models.convolutional.spec import ConvSpec
 from storyvae.models.recurrent.spec import RecurrentSpec
 from storyvae.models.registry import param_shapes
-from storyvae.sampling.token_sampler import TokenSampler
 from storyvae.spec.decoding import Decoding
 from storyvae.spec.execution import Execution
 from storyvae.spec.training import TrainSpec
@@ -54,7 +54,7 @@ WORDS = Vocabulary([*SPECIALS, "the", "a", *(f"w{i}" for i in range(6, 23))])
 TOKENIZER = WordTokenizer(WORDS)
 PLAIN = Execution()
 # Nothing divides evenly: groups, chunks and tiles all end ragged.
-FAST = Execution(block_rows=4, softmax_rows=16, softmax_words=7, kv_block=4)
+FAST = Execution(block_rows=4, softmax_rows=16, softmax_words=7, kv_block=4, decoder_rows=16)
 QUICK = "--config.execution.block_rows=0", "--config.execution.softmax_rows=0"  # To compile.
 
 

@@ -55,6 +55,10 @@ def write_base(folder):
 
 
 def logits(ids):
+    return states(ids) @ np.float64(tensors()["lm_head.weight"]).T
+
+
+def states(ids):
     w = {name[:-7].removeprefix("model."): np.float64(x) for name, x in tensors().items()}
 
     def norm(x, name):
@@ -83,4 +87,4 @@ def logits(ids):
         h = norm(x, at + "post_attention_layernorm")
         gate, up = h @ w[at + "mlp.gate_proj"].T, h @ w[at + "mlp.up_proj"].T
         x = x + (gate / (1 + np.exp(-gate)) * up) @ w[at + "mlp.down_proj"].T
-    return norm(x, "norm") @ w["lm_head"].T
+    return norm(x, "norm")

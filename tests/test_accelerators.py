@@ -20,12 +20,12 @@ from storyvae.cli import common
 from storyvae.cli.config import read_config, specs
 from storyvae.data.corpus import Split
 from storyvae.errors import UserError
+from storyvae.inference.sampler import Prompts, write_stories
+from storyvae.inference.token_sampler import TokenSampler
 from storyvae.models.registry import build
-from storyvae.models.transformer.base import read_tokenizer
+from storyvae.models.transformer.base import open_base
 from storyvae.models.transformer.spec import TransformerSpec
 from storyvae.runtime import devices, startup
-from storyvae.sampling.sampler import Prompts, make_sampler
-from storyvae.sampling.token_sampler import TokenSampler
 from storyvae.spec.decoding import Decoding
 from storyvae.spec.execution import Execution
 from storyvae.spec.training import TrainSpec
@@ -60,24 +60,25 @@ def programs(name, base, execution):
     """The traced train step and sampler."""
     spec, tokenizer = PRESETS.get(name, CONV), TOKENIZER
     if name == "transformer_cvae":
-        tokenizer = read_tokenizer(base)
+        tokenizer = open_base(base).tokenizer
         spec = TransformerSpec(
-            len(tokenizer.tokens), base, 2, 3, 7, 9, True, 5, 4, "gaussian", "", True
+            len(tokenizer.tokens), base, 2, 3, 7, 9, True, 5, 4, "gaussian", True
         )
     train, model = TrainSpec(8, 4, dropout=0.1), build(spec, execution)
-    state = state_of(random_params(spec))._replace(
-        frozen=spec.frozen_params(execution.precision, True)
-    )
+    state = state_of(random_params(spec))._replace(frozen=spec.frozen_params(execution.precision))
     split, description = Split.pack(random_stories(0, [6] * 4)), Description(spec, tokenizer, 5)
     batch = DataLoader(split, np.arange(23, dtype=np.int32), description, train).training(0)
     decoding = Decoding(temperature=1, top_k=5, top_p=0.9, block_ngrams=3, max_tokens=6)
     shared = (
-        spec.for_inference(state.params, execution.precision),
+        spec.for_inference(state.params, execution),
         TokenSampler.of(decoding, tokenizer),
     )
     shapes = (8, 7), (8, 3), (8, 5, 7), (8, 5, tokenizer.keyword_length)
     prompts = devices.split(Prompts(*(np.ones(shape, np.int32) for shape in shapes)))
-    step, sampler = jax.jit(make_train_step(model, train)), jax.jit(make_sampler(model))
+    step, sampler = (
+        jax.jit(make_train_step(model, train)),
+        jax.jit(devices.sharded(write_stories, model)),
+    )
     return step.trace(state, batch), sampler.trace(shared, prompts)
 
 
@@ -112,9 +113,9 @@ def test_those_checks_can_fail():
     assert loops_of_unknown_length(jax.make_jaxpr(loops)(3).jaxpr) == 1
 
 
-def test_an_accelerator_trains_with_the_exact_softmax():
+def test_every_platform_trains_with_the_configs_softmax():
     config = read_config("cvae_cache,small")
-    assert [specs(config, x).train.negatives for x in ("cpu", "gpu", "tpu")] == [700, 0, 0]
+    assert [specs(config, x).train.negatives for x in ("cpu", "gpu", "tpu")] == [2000] * 3
 
 
 def test_a_save_goes_on_in_the_background_with_the_values_that_it_was_given(tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """One tiny run, from training to scores, and the ways in which it can be misused."""
 
 import json
+import re
 import shutil
 import struct
 
@@ -213,7 +214,7 @@ def test_nothing_is_written_over(refused, data, workdir, export, tmp_path):
         (["--title=" + "dog " * 129], "over the limit"),
         (["--titles=nowhere.txt"], "nowhere.txt does not exist"),
         ([], "either --title"),
-        (["--title=Lake", "fun"], "quote a value with spaces"),
+        (["--title=Lake", "fun"], "quote a pattern or spaces"),
         (["--title=A", "--model=nowhere"], "nowhere holds no model"),
         (["--title=A", "--top_k=5"], "set a temperature"),
         (["--title=A", "--temperature=nan"], "temperature is nan"),
@@ -257,5 +258,5 @@ def test_help_describes_each_flag_that_its_usage_names(cli, command):
         if "--" in word
     ]
     assert named
-    assert all(f"{name}:" in flags for name in named)
+    assert all(re.search(rf"^ *--(\[no\])?{name}\b", flags, re.MULTILINE) for name in named)
     assert command in cli("--help")

@@ -17,8 +17,7 @@ LAYERS = [
     {"models"},
     {"storage"},
     {"data"},
-    {"training", "sampling"},
-    {"probing"},
+    {"training", "inference"},
     {"evaluation", "api"},
     {"__init__"},
     {"cli"},
@@ -83,7 +82,7 @@ def test_no_two_classes_share_a_name():
 
 def test_the_loop_and_the_sampler_do_not_need_tfds():
     program = (
-        "import sys, storyvae.training.loop, storyvae.sampling.sampler;"
+        "import sys, storyvae.training.loop, storyvae.inference.sampler;"
         "print({'tensorflow', 'tensorflow_datasets'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"

@@ -31,5 +31,5 @@ def test_an_epoch_holds_every_token_once_in_at_most_four_shapes(preset):
 
 
 def test_a_story_longer_than_the_positions_is_refused():
-    with pytest.raises(UserError, match=r"model\.positions is 36"):
+    with pytest.raises(UserError, match=r"the model has 36"):
         loader(CONV)

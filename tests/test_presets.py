@@ -16,9 +16,9 @@ from storyvae.cli.config import read_config, specs
 from storyvae.configs.presets import PAPER_PRESETS, SCALES
 from storyvae.data.corpus import Corpus
 from storyvae.data.prepare import prepare
+from storyvae.inference.loaded import LoadedModel
 from storyvae.models.registry import build
 from storyvae.runtime import devices
-from storyvae.sampling.generator import Generator
 from storyvae.spec.training import TrainSpec
 from storyvae.storage.model_folder import NAMED_MODELS, Description, SavedModel, export_model
 from storyvae.training.loader import DataLoader
@@ -64,7 +64,7 @@ def train(preset, data, steps, *fields, source=None):
 
 
 def model_of(saved):
-    return StoryModel(Generator(saved.description, saved.params, PLAIN))
+    return StoryModel(LoadedModel(saved.description, saved.params, PLAIN))
 
 
 @pytest.fixture(scope="module")

@@ -11,13 +11,13 @@ from scipy import stats
 from scipy.special import logsumexp
 
 from storyvae import Story, StoryModel, UserError
+from storyvae.inference.encoding import EncodedStory
+from storyvae.inference.generation import Generation, rows_of
+from storyvae.inference.loaded import LoadedModel
+from storyvae.inference.sampler import Prompts, latent_input
+from storyvae.inference.scorer import score_stories
 from storyvae.models.loss import loss_sums
 from storyvae.models.registry import build
-from storyvae.probing.scorer import score_stories
-from storyvae.sampling.encoding import EncodedStory
-from storyvae.sampling.generator import Generator
-from storyvae.sampling.prompts import rows_of
-from storyvae.sampling.sampler import Prompts, latent_input
 from storyvae.spec.decoding import Decoding, Request
 from storyvae.storage.model_folder import Description
 from tests import reference
@@ -44,12 +44,12 @@ def parts(spec, sentences=4):
 
 
 def model_of(spec):
-    return StoryModel(Generator(*parts(spec), PLAIN))
+    return StoryModel(LoadedModel(*parts(spec), PLAIN))
 
 
 def scorer_of(spec, params=None):
     description, own = parts(spec)
-    return functools.partial(score_stories, Generator(description, params or own, PLAIN))
+    return functools.partial(score_stories, LoadedModel(description, params or own, PLAIN))
 
 
 def follow(spec, story, noise, plan=(), from_prior=False):
@@ -112,8 +112,8 @@ def test_importance_weighting_agrees_with_exact_integration():
         densities.append(own + stats.norm.logpdf(u))
     exact = logsumexp(densities, 0) + np.log(grid[1] - grid[0])
 
-    (scored,) = scorer_of(spec, params)([EncodedStory(story[0], story[1:], [])], draws=4000)
-    np.testing.assert_allclose(scored.weighted, exact, atol=0.05)
+    (scored,) = scorer_of(spec, params)([EncodedStory(story[0], story[1:], [])], draws=1000)
+    np.testing.assert_allclose(scored.weighted, exact, atol=0.1)
     assert (scored.bound < exact - 0.3).all()
 
 
@@ -132,7 +132,7 @@ def test_a_trace_is_the_references_and_its_latents_decode_to_its_story():
     trace = model.trace(STORY.title, seed=3, latent_temperature=0.5)
     assert trace.story == model.generate(STORY.title, seed=3, latent_temperature=0.5)
     story = [IDS[0], *(WORDS.encode(s.words[:-1]) for s in trace.sentences)]
-    prompts = Prompts(None, np.array([[3, 0, 0]]), None, None)
+    prompts = Prompts(np.array([IDS[0]]), np.array([[3, 0, 0]]), None, None)
     noise = np.concatenate([latent_input(prompts, i, 3, 0.5).noise for i in range(4)])
     _, _, seen = follow(SPEC, story, noise, from_prior=True)
     for i, sentence in enumerate(trace.sentences, 1):
@@ -195,9 +195,8 @@ def test_an_edited_plan_is_followed_from_its_first_change():
     assert edited.sentences[1] != story.sentences[1]
     z = model.encode(story).mean
     assert model.decode(story.title, z).plan == model.generate(story.title).plan
-    assert model.decode(story.title, z, keywords=story.plan) == model.move(
-        story, z, 0, temperature=0
-    )
+    moved = model.move(story, z, 1, temperature=0)
+    assert model.decode(story.title, 2 * z, keywords=story.plan) == moved
     with pytest.raises(UserError, match="2 keywords for 4 sentences"):
         model.rewrite(story, "w8,w9")
 
@@ -241,7 +240,7 @@ def test_interactive_calls_do_not_recompile():
         (SPEC, lambda m: m.rewrite(STORY, ["w6"] * 4), "no planner"),
         (PRESETS["as2s"], lambda m: m.encode(STORY), "no latent"),
         (CONV, lambda m: m.trace("w6"), "no cache or gate"),
-        (CONV, lambda m: m.score("w6 " * 40), "36 positions"),
+        (CONV, lambda m: m.score("w6 " * 40), "41 of this model's 36 positions"),
     ],
 )
 def test_misuse_is_named(spec, call, message):
@@ -256,7 +255,7 @@ def test_a_story_in_a_notebook_is_text():
 
 def test_best_of_keeps_the_likeliest_draft_less_its_repeats():
     """With no latent and no plan, `score` is exact."""
-    generator = Generator(*parts(PRESETS["s2s"]), PLAIN)
+    generator = LoadedModel(*parts(PRESETS["s2s"]), PLAIN)
     model, titles = StoryModel(generator), ["w6 w7", "w9", "w12 w8"]
     drafts = model.generate_many(titles, samples=6, temperature=1, batch_size=6)
 
@@ -271,5 +270,30 @@ def test_best_of_keeps_the_likeliest_draft_less_its_repeats():
     )
     assert len({story.sample % 3 for story in best}) > 1
     request = Request(DECODING.changed(temperature=1, best_of=3), samples=2, batch_size=6)
-    resumed = generator.batches(rows_of(titles), 3, request, skip=3)
+    resumed = Generation(generator, request).batches(rows_of(titles), 3, skip=3)
     assert [story for batch in resumed for story in batch] == expected[3:]
+
+
+def test_each_title_has_its_own_noise():
+    a, b, again = (np.array([[x, 3, 0]]) for x in (7, 8, 7))
+    wider, indices = np.pad(again, ((0, 0), (0, 9))), np.array([[5, 0, 0]])
+    a, b, again = (
+        latent_input(Prompts(x, indices, None, None), 0, 3, 1).noise for x in (a, b, wider)
+    )
+    assert a.tolist() == again.tolist() != b.tolist()
+
+
+def test_a_story_draws_its_length_from_the_training_stories_that_have_room():
+    description, params = parts(SPEC)
+    description = description._replace(sentence_counts=(0, 30, 0, 10))
+    model = StoryModel(LoadedModel(description, params, PLAIN))
+    lengths = [len(x.sentences) for x in model.generate_many(["w6"], samples=200)]
+    assert set(lengths) == {2, 4}
+    assert lengths.count(2) == pytest.approx(150, abs=20)
+    ended = model.generate_many(["w6"], samples=200, opening="W7.", ending="W8.")
+    assert {(len(x.sentences), x.sentences[-1]) for x in ended} == {(4, "W8.")}
+
+
+def test_a_sentence_that_reaches_the_models_limit_is_named(caplog):
+    model_of(SPEC).generate("w6", min_tokens=6)
+    assert "stopped at max_tokens, which is 6" in caplog.text

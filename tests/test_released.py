@@ -10,10 +10,11 @@ import pytest
 
 import storyvae
 from storyvae import Story
-from storyvae.cli.main import run as run_command
 from storyvae.data.corpus import Corpus
 from storyvae.data.readers import read_stories
 from storyvae.errors import UserError
+from storyvae.evaluation.results import Result
+from storyvae.inference.output import ResumableOutput
 from storyvae.spec.decoding import Decoding
 from storyvae.storage.model_folder import NAMED_MODELS, SHIPPED_MODEL, read_model
 from tests.helpers import DEMO, QUICK, RELEASED, losses, read_jsonl
@@ -89,7 +90,8 @@ def test_stored_transformers_give_their_stored_likelihoods_and_latents(transform
 @pytest.mark.parametrize("name", ["residual", "additive", "open_ended", "workdir"])
 def test_stored_transformers_write_their_stored_greedy_story(transformer, name):
     answers = ANSWERS[f"transformer/{name}"]
-    story = storyvae.load(transformer / name).generate("The lake", **GREEDY, sentences=3)
+    model = storyvae.load(transformer / name, precision="float32")
+    story = model.generate("The lake", **GREEDY, sentences=3, plan=False)
     assert [[*story.sentences], [*story.plan]] == [answers["sentences"], answers["plan"]]
 
 
@@ -98,7 +100,7 @@ def test_a_stored_direction_steers_its_own_model_and_no_other(transformer):
     numbers = json.loads(path.read_text())["direction"]
     story = model.generate("The lake", **GREEDY, mood=path, mood_amount=20)
     assert story == model.generate("The lake", **GREEDY, mood=numbers, mood_amount=20)
-    assert [*story.sentences] != ANSWERS["transformer/residual"]["sentences"]
+    assert story != model.generate("The lake", **GREEDY)
     with pytest.raises(UserError, match="another model"):
         storyvae.load(transformer / "workdir").generate("The lake", mood=path)
 
@@ -106,6 +108,9 @@ def test_a_stored_direction_steers_its_own_model_and_no_other(transformer):
 def test_a_stored_transformer_run_resumes_on_stored_data(cli, transformer, tmp_path):
     """The step is tiny, so that the weights must validate as they did."""
     workdir = shutil.copytree(transformer / "workdir", tmp_path / "run")
+    record = json.loads((workdir / "run.json").read_text())
+    record["train"]["learning_rate"] = 1e-9
+    (workdir / "run.json").write_text(json.dumps(record))
     fields = f"model.base={RELEASED / 'transformer' / 'base'}", "train.steps=21"
     flags = f"--flagfile={transformer / 'train.flags'}", f"--data={transformer / 'data'}"
     flags += (*(f"--config.{x}" for x in fields), "--config.train.learning_rate=1e-9")
@@ -156,6 +161,28 @@ def test_stored_scores_enter_a_comparison(cli):
     assert [kept[key] for key in ("bleu_1", "distinct_2")] == ["25", anew["distinct_2"]]
 
 
+def test_a_stored_plain_likelihood_is_no_longer_called_a_bound():
+    path = RELEASED / "transformer" / "scores.json"
+    stored, result = json.loads(path.read_text())["scores"], Result.read(str(path), "old")
+    assert result.scores.pop("text_perplexity") == stored.pop("perplexity")
+    assert result.scores == {key: x for key, x in stored.items() if key != "perplexity_bound"}
+
+
+def test_a_job_is_not_resumed_on_a_base_whose_config_has_changed(
+    cli, refused, transformer, tmp_path, monkeypatch
+):
+    """The stored model has no checksum of its config, so only the job's record can tell."""
+    base = shutil.copytree(RELEASED / "transformer" / "base", tmp_path / "base")
+    flags = f"--model={transformer / 'residual'}", f"--base={base}", f"--out={tmp_path / 'out'}"
+    flags += "--title=The lake", *(f"--{name}={x}" for name, x in GREEDY.items())
+    monkeypatch.setattr(ResumableOutput, "finish", lambda _: None)
+    cli("generate", *flags)
+    assert "resuming after 1" in cli("generate", *flags)
+    config = json.loads((base / "config.json").read_text())
+    (base / "config.json").write_text(json.dumps(config | {"rope_theta": 9.0}))
+    assert "from other titles, settings or weights" in refused("generate", *flags)
+
+
 def test_stored_sheets_are_read_back(cli):
     """A rule filled them in: 3 for each reference, and 1 for each stored story."""
     systems = json.loads(cli("ratings", f"--sheets={RELEASED / 'sheets'}", "--json"))["systems"]
@@ -188,17 +215,23 @@ def test_the_released_command_for_fine_tuning_still_starts_from_the_shipped_mode
     assert losses(tmp_path)[-1]["valid_perplexity"] < 500  # Fresh weights give about 16,000.
 
 
-def test_the_embedded_model_writes_readable_stories_and_says_once_that_there_are_better(
-    capsys, monkeypatch, tmp_path
-):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    story = storyvae.load().generate("Lake fun")
+def test_the_embedded_model_writes_readable_stories(cli):
+    story = storyvae.load("embedded").generate("Lake fun")
     assert len(story.sentences) == 5
     assert all(s[0].isupper() and s[-1] in ".!" and s[-2] != " " for s in story.sentences)
-    for is_first in (True, False):
-        assert run_command(["generate", "--title=Lake fun"]) == 0
-        out, err = capsys.readouterr()
-        assert (out.splitlines()[1], "smol-360m" in err) == (story.story, is_first)
+    assert cli("generate", "--model=embedded", "--title=Lake fun").splitlines()[1] == story.story
+
+
+def test_the_default_model_is_smol_360m_and_with_no_network_the_embedded_one_is_named(
+    refused, monkeypatch
+):
+    def offline(*_, **__):
+        raise ConnectionError
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", offline)
+    with pytest.raises(UserError, match=r'SmolLM2-360M .* "embedded" needs no download'):
+        storyvae.load()
+    assert '"embedded" needs no download' in refused("generate", "--title=Lake fun")
 
 
 @pytest.mark.parametrize(
@@ -214,4 +247,6 @@ def test_the_embedded_model_decodes_as_fluent_unless_told(refused):
     own = read_model(SHIPPED_MODEL).description.decoding
     assert own == own.changed("Fluent") != own.changed("diverse")
     assert own.changed("paper", block_ngrams=2) == Decoding(block_ngrams=2)
-    assert "balanced or diverse" in refused("generate", "--title=Lake", "--decoding=wild")
+    assert "balanced or diverse" in refused(
+        "generate", "--model=embedded", "--title=Lake", "--decoding=wild"
+    )

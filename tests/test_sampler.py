@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 from flax import struct
 
+from storyvae.inference.sampler import Prompts, latent_input, write_stories
+from storyvae.inference.token_sampler import TokenSampler
 from storyvae.models.registry import build
-from storyvae.sampling.sampler import Prompts, latent_input, write_stories
-from storyvae.sampling.token_sampler import TokenSampler
 from tests import reference
 from tests.helpers import (
     CONV,
@@ -35,12 +35,9 @@ class Spy(TokenSampler):
     """Records the logits that the sampler chooses from."""
 
     def __call__(self, logits, *rest):
-        jax.debug.callback(lambda x: SEEN.append(np.array(x)), logits, ordered=True)
+        seen = SEEN if self.allowed is None else SEEN_PLANS
+        jax.debug.callback(lambda x: seen.append(np.array(x)), logits, ordered=True)
         return super().__call__(logits, *rest)
-
-    def keyword(self, logits, *rest):
-        jax.debug.callback(lambda x: SEEN_PLANS.append(np.array(x)), logits, ordered=True)
-        return super().keyword(logits, *rest)
 
 
 def prompts(count, seed=0, sentences=5):
@@ -74,14 +71,12 @@ def spied(spec, execution=PLAIN):
     asked = prompts(1)
     asked.lines[0, 0, :4] = 9, 1, 7, 3
     choose = token_sampler(Spy, temperature=1, min_tokens=3, max_tokens=5)
-    (lines,), (plan,) = sampler(spec, execution)[1](choose, asked)
-    story = unpadded([asked.titles[0], *lines])
+    written = jax.tree.map(lambda x: x[0], sampler(spec, execution)[1](choose, asked))
+    story = unpadded([asked.titles[0], *written.lines])
     assert story[1] == [9, 1, 7, 3]
     assert all(4 <= len(line) <= 6 for line in story[1:])
-    steps = [len(line) if spec.traits.one_pass else min(len(line), 5) for line in story[1:]]
-    steps[0] -= not spec.traits.one_pass
-    places = [(i, t) for i, count in enumerate(steps) for t in range(count)]
-    return story, plan[:, 0].tolist(), dict(zip(places, SEEN, strict=True))
+    places = [(i, t) for i, line in enumerate(story[1:]) for t in range(len(line))]
+    return story, written, dict(zip(places, SEEN, strict=True))
 
 
 @pytest.mark.parametrize(
@@ -90,19 +85,26 @@ def spied(spec, execution=PLAIN):
     ids=[*PRESETS, "tied-title"],
 )
 def test_sampler_logits_equal_the_references_teacher_forced_ones(spec, execution):
-    story, plan, seen = spied(spec, execution)
+    story, written, seen = spied(spec, execution)
     params = in_float64(sampler(spec, execution)[0])
     noise = np.concatenate(
         [latent_input(prompts(1), i, spec.latent_size, 1).noise for i in range(5)]
     )
-    plan = plan if spec.planner else []
+    plan = written.plan[:, 0].tolist() if spec.planner else []
     _, expected = reference.score_story(params, spec, story, noise, plan, from_prior=True)
     for (i, t), logits in seen.items():
         np.testing.assert_allclose(logits[0], expected[i][t], atol=1e-4)
+    scores = [
+        sum(reference.log_softmax(x)[word] for x, word in zip(own, line, strict=True))
+        for own, line in zip(expected, story[1:], strict=True)
+    ]
+    np.testing.assert_allclose(written.word_scores, scores, rtol=1e-4)
     if spec.planner:
         assert len(set(plan)) == 5
         _, expected = reference.score_plan(params, spec, story[0], plan)
-        np.testing.assert_allclose(np.concatenate(SEEN_PLANS), expected, atol=1e-4)
+        np.testing.assert_allclose(np.concatenate(SEEN_PLANS[:5]), expected, atol=1e-4)
+        scores = [reference.log_softmax(x)[word] for x, word in zip(expected, plan, strict=True)]
+        np.testing.assert_allclose(written.plan_scores, scores, rtol=1e-4)
 
 
 def test_hierarchical_sampler_logits_equal_teacher_forced_ones():
@@ -115,10 +117,11 @@ def test_hierarchical_sampler_logits_equal_teacher_forced_ones():
     np.testing.assert_allclose(np.concatenate([*seen.values()]), forced[: len(seen)], atol=2e-4)
 
 
-def test_a_hierarchical_story_ends_with_its_positions():
+def test_a_hierarchical_story_keeps_the_whole_sentences_that_its_positions_hold():
     choose = token_sampler(min_tokens=6, max_tokens=6)
-    (lines,), _ = sampler(dataclasses.replace(CONV, positions=18))[1](choose, prompts(1))
-    assert (lines != 0).sum(1).tolist() == [7, 7, 4, 0, 0]
+    written = sampler(dataclasses.replace(CONV, positions=18))[1](choose, prompts(1))
+    assert (written.lines[0] != 0).sum(1).tolist() == [7, 7, 0, 0, 0]
+    assert written.overran[0]
 
 
 @pytest.mark.parametrize("preset", ["cvae_cache", "plan_and_write"])
@@ -141,7 +144,7 @@ def test_a_story_depends_on_its_rng_index_and_not_on_its_batch(preset):
 def test_work_stops_on_finished_sentences():
     choose = token_sampler(Spy, temperature=1, max_tokens=6)
     lines = sampler(PRESETS["s2s"])[1](choose, prompts(32)).lines
-    running = [int(n) for i in range(5) for n in (lines[:, i, :6] != 0).sum(0) if n]
+    running = [int(n) for i in range(5) for n in (lines[:, i] != 0).sum(0) if n]
     sizes = [len(logits) for logits in SEEN]
     assert sizes == [8 if n <= 8 else 16 if n <= 16 else 32 for n in running]
     assert min(sizes) < 32

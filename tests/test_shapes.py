@@ -18,18 +18,18 @@ def check(function):
 
 
 def trace_everything(base):
-    checked = ["storyvae.nn", "storyvae.models", "storyvae.sampling"]
+    checked = ["storyvae.nn", "storyvae.models", "storyvae.inference"]
     jaxtyping.install_import_hook(checked, "tests.test_shapes.check")
 
+    from storyvae.inference.sampler import write_stories
+    from storyvae.inference.scorer import forced_batch
+    from storyvae.inference.token_sampler import TokenSampler
     from storyvae.models.loss import loss_sums
     from storyvae.models.parts.cache import push
     from storyvae.models.registry import build, param_shapes
-    from storyvae.sampling.encoding import StoryEncoder
-    from storyvae.sampling.prompts import forced_batch
-    from storyvae.sampling.sampler import write_stories
-    from tests.helpers import CONV, FAST, PRESETS, batch, random_stories, token_sampler
+    from tests.helpers import CONV, FAST, PLAIN, PRESETS, batch, random_stories, token_sampler
     from tests.test_sampler import prompts
-    from tests.test_transformer import STORY, generator_of
+    from tests.test_transformer import STORY, loaded
 
     for spec in (CONV, *map(PRESETS.get, ("plan_cache_cvae", "plan_cvae", "plan_and_write"))):
         model, params = build(spec, FAST), param_shapes(spec)
@@ -39,11 +39,12 @@ def trace_everything(base):
         write = functools.partial(write_stories, model, sampler=token_sampler(temperature=1))
         jax.eval_shape(write, params, prompts=prompts(2))
 
-    generator = generator_of(base)
-    description, model, params = generator.description, generator.model, generator.params
-    stories = forced_batch(description, [StoryEncoder(description)(STORY)], 2, 3)
+    own = loaded(base)
+    model, params = own.placed(PLAIN)
+    sampler = TokenSampler.of(own.description.decoding, own.description.tokenizer)
+    stories = forced_batch(own.description, [own.encode(STORY)], 2)
     jax.eval_shape(functools.partial(loss_sums, model), params, stories, np.zeros((2, 3, 3), "f4"))
-    write = functools.partial(write_stories, model, sampler=token_sampler(temperature=1))
+    write = functools.partial(write_stories, model, sampler=sampler)
     jax.eval_shape(write, params, prompts=prompts(2))
 
     with pytest.raises(jaxtyping.TypeCheckError):

@@ -7,14 +7,17 @@ import math
 import jax
 import numpy as np
 import pytest
+from etils import epath
 from scipy.special import softmax
 
 import storyvae
 from storyvae import Story, StoryModel, UserError
-from storyvae.sampling.generator import Generator
-from storyvae.sampling.logit_bias import toward_keyword
-from storyvae.sampling.token_sampler import TokenSampler
+from storyvae.inference import writer
+from storyvae.inference.loaded import LoadedModel
+from storyvae.inference.logit_bias import toward_keyword
+from storyvae.inference.token_sampler import TokenSampler
 from storyvae.spec.decoding import Decoding
+from storyvae.storage.directions import Directions
 from storyvae.storage.model_folder import SavedModel, export_model
 from storyvae.text.keywords import Rake
 from storyvae.text.tokenizers.words import WordTokenizer
@@ -48,21 +51,37 @@ def test_a_small_move_keeps_the_words_and_a_large_one_changes_the_sentence_it_is
     stories = [STORY, OTHER] * 4
     assert [x.sentences for x in model.move(stories, way, 1e-4)] == [x.sentences for x in stories]
     moved = model.move(stories, way, 50, index=2)
-    assert [x.sentences[:2] for x in moved] == [x.sentences[:2] for x in stories]
+    for x, y in zip(moved, stories, strict=True):
+        assert (*x.sentences[:2], x.sentences[3]) == (*y.sentences[:2], y.sentences[3])
+    typed = Story(title="w6", sentences=("Zorblax!", "W8  w9?", "They slept."))
+    assert model.move(typed, way, 0.0, index=1) == model.move(typed, way, 0, temperature=0) == typed
+    assert model.move(typed, way, 50, index=1, temperature=0).sentences[::2] == typed.sentences[::2]
     assert any(x.sentences[2] != y.sentences[2] for x, y in zip(moved, stories, strict=True))
 
 
-def test_fill_keeps_the_draft_under_which_the_later_sentences_are_likeliest():
+def test_fill_keeps_the_draft_under_which_the_later_sentences_are_likeliest(monkeypatch):
     """With no latent and no plan, `score` is exact."""
     model = model_of(PRESETS["s2s"])
+    seen, choose = [], writer.best_draft
+
+    def spy(tokenizer, given, drafts):
+        own = [tokenizer.decode(x.lines[1]) for x in drafts]
+        seen.append([(STORY.sentences[0], text, *STORY.sentences[2:]) for text in own])
+        return choose(tokenizer, given, [x._replace(is_cut=False) for x in drafts])
+
+    monkeypatch.setattr(writer, "best_draft", spy)
     sentences = [STORY.sentences[0], None, *STORY.sentences[2:]]
     gapped = Story(title=STORY.title, sentences=sentences)
-    drafts = model.fill([gapped] * 4, best_of=1, temperature=1)
+    assert model.fill(gapped, temperature=1).sentences[2:] == STORY.sentences[2:]
+    drafts = [dataclasses.replace(STORY, sentences=texts) for texts in seen[0]]
     best = np.argmax([x.log_likelihood[2:].sum() for x in model.score(drafts)])
-    assert best > 0
-    assert {x.sentences[2:] for x in drafts} == {STORY.sentences[2:]}
+    assert len({*drafts}) == 4
     assert model.fill(gapped, temperature=1) == drafts[best]
     assert model.fill(sentences, title=STORY.title, temperature=1) == drafts[best]
+    assert (
+        model.fill(Story(title="", sentences=sentences), title=STORY.title, temperature=1)
+        == drafts[best]
+    )
     assert model.redraw(STORY, 1, best_of=4, temperature=1) == drafts[best]
 
 
@@ -72,9 +91,15 @@ def test_a_keyword_is_given_read_and_preferred():
     assert model.redraw(STORY, 1, keyword="w22").plan == ("w9", "w22", "w14", "w6")
     gapped = Story(title="w6", sentences=("w8", None, None), plan=("", "w22", ""))
     assert model.fill(gapped).plan[:2] == ("w8", "w22")
-    drafts = model.generate_many(["w6"], samples=64, keywords=["w22"], temperature=9)
+    assert model.fill(dataclasses.replace(gapped, plan=("", "w22"))).plan[1] == "w22"
+    assert model.redraw(
+        dataclasses.replace(STORY, plan=("w9", "w22", "w14", "w6")), 1
+    ) == model.redraw(STORY, 1)
+    with pytest.raises(UserError, match=r"keyword '.' is no word"):
+        model.generate("w6", keywords=["$", "w22"])
+    drafts = model.generate_many(["w6"], samples=64, keywords=["w22"], temperature=9, sentences=1)
     assert 0 < sum("w22" in x.sentences[0].lower() for x in drafts) < 32
-    best = model.generate("w6", best_of=64, keywords=["w22"], temperature=9)
+    best = model.generate("w6", best_of=100, keywords=["w22"], temperature=9, sentences=1)
     assert "w22" in best.sentences[0].lower()
 
 
@@ -91,7 +116,7 @@ def test_a_keyword_is_given_read_and_preferred():
     ],
 )
 def test_a_keywords_next_token_is_favoured_until_it_is_written(line, keyword, favoured):
-    arrays = np.array([keyword]), np.array([line + [0] * (5 - len(line))]), np.array(len(line))
+    arrays = np.array([keyword]), np.array([line + [0] * (5 - len(line))])
     (bonus,) = toward_keyword(jax.numpy.zeros((1, 9)), *arrays).tolist()
     assert {i: x for i, x in enumerate(bonus) if x} == pytest.approx(favoured)
 
@@ -99,10 +124,10 @@ def test_a_keywords_next_token_is_favoured_until_it_is_written(line, keyword, fa
 def test_a_plan_holds_no_punctuation():
     words = Vocabulary([*SPECIALS, ".", "it", "was"])
     assert Rake(words).of_story([], [words.encode(["it", "was", "."])]) == [6]
-    sampler = TokenSampler.of(Decoding(), WordTokenizer(words))
-    logits, plan = np.array([[0, 0, 0, 0, 9.0, 1, 2]]), np.zeros((1, 1), int)
-    assert sampler.keyword(logits, None, plan, np.array([False])) == 6
-    assert sampler.keyword(logits + 5 * np.eye(7)[EOS], None, plan, np.array([True])) == EOS
+    sampler = TokenSampler.of(Decoding(), WordTokenizer(words)).for_keywords()
+    logits, plan = jax.numpy.array([[0, 0, 0, 0, 9.0, 1, 2]]), np.zeros((1, 1), int)
+    assert sampler(logits, None, plan, np.array([False])) == 6
+    assert sampler(logits + 5 * np.eye(7)[EOS], None, plan, np.array([True])) == EOS
 
 
 def test_a_story_with_unknown_words_survives_its_own_plan_and_a_move_of_its_ending():
@@ -152,7 +177,7 @@ def test_a_saved_direction_is_a_mood_in_python_and_on_the_command_line(cli, refu
     nan = f"--model={export}", "--title=w6", "--mood=wistful", "--mood_amount=nan"
     assert "not finite" in refused("generate", *nan)
     other = f"--mood={export}/directions/wistful.json"
-    assert "of another model" in refused("generate", "--title=Lake", other)
+    assert "of another model" in refused("generate", "--model=embedded", "--title=Lake", other)
     with pytest.raises(UserError, match="already exists"):
         model.save_direction(-way, export / "directions/wistful.json")
 
@@ -184,6 +209,15 @@ def test_an_unknown_name_in_the_opening_is_warned_of():
         (lambda m: m.generate("w6", opening=None), "opening is None"),
         (lambda m: m.generate("w6", keywords=[3]), r"keywords\[0\] is 3"),
         (lambda m: m.generate("w6", mood=[1, 2]), "direction has the shape"),
+        (lambda m: m.generate("w6", mood_amount=2), "nothing without a mood"),
+        (lambda m: m.generate("w6", mood=""), "no direction ''"),
+        (lambda m: m.generate("caf\udce9"), "the title is not UTF-8"),
+        (lambda m: m.fill("W6 w7. ___, he said."), "inside a sentence"),
+        (lambda m: m.fill("Tom had a ___ dog."), "inside a sentence"),
+        (lambda m: m.fill(["Tom had a ___ dog.", None]), "inside a sentence"),
+        (lambda m: m.fill(Story(title="", sentences=[None], plan=["w6"])), "no planner"),
+        (lambda m: m.fill(Story(title="", sentences=[None], plan=["", ""])), "2 keywords for 1"),
+        (lambda m: storyvae.load("embedded", precision="int8"), "only a pretrained base"),
         (lambda m: m.redraw(STORY, 1.5), "index is 1.5"),
         (lambda m: m.redraw(None, 1), "give a Story"),
         (lambda m: m.fill(STORY), "needs a gap"),
@@ -202,4 +236,4 @@ def test_an_unknown_name_in_the_opening_is_warned_of():
 )
 def test_a_bad_call_is_a_user_error(call, message):
     with pytest.raises(UserError, match=message):
-        call(StoryModel(Generator(*parts(SPEC), PLAIN)))
+        call(StoryModel(LoadedModel(*parts(SPEC), PLAIN), Directions(epath.Path("none"), {})))

@@ -23,7 +23,7 @@ from storyvae.data.corpus import Corpus
 from storyvae.data.stories import Story
 from storyvae.errors import UserError
 from storyvae.evaluation import text
-from storyvae.sampling.output import ResumableOutput
+from storyvae.inference.output import ResumableOutput
 from storyvae.storage import files
 from storyvae.storage.checkpoints import Checkpoints
 from storyvae.storage.model_folder import export_model, read_model
@@ -37,7 +37,7 @@ def names(folder):
 
 
 def write_story(output, stack, title):
-    output.open(title, stack)
+    output.open({"title": title}, lambda _: False, stack)
     output.append([Story(title=title, sentences=("Hi.",))])
 
 

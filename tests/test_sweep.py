@@ -172,9 +172,8 @@ def test_references_in_a_folder_are_known_by_their_stories(cli, data, tmp_path, 
 def test_one_model_serves_every_decoding(cli, data, tmp_path, steps):
     vary = "--vary=decoding.temperature=0,0.8", "--vary=decoding=paper,fluent"
     rows = rows_of(cli(*tiny(data, tmp_path, *vary, "--samples", "2", "--keywords=a,b")))
-    assert [*rows][
-        -1
-    ] == "clm keywords=a,b samples=2 decoding.temperature=0.8 decoding=fluent (1 seed)"
+    name = "clm samples=2 keywords=a,b decoding.temperature=0.8 decoding=fluent (1 seed)"
+    assert [*rows][-1] == name
     assert len({row["bleu_2"] for row in rows.values()}) == 4
     last = "--temperature=0.8", "--block_ngrams=3", "--samples=2", "--keywords=a,b"
     assert set(last) < set(steps[-2])
@@ -301,6 +300,9 @@ def test_a_pretrained_run_is_known_by_its_base_and_its_cased_text(cli, base, tmp
     with (own / "tokenizer.json").open("a") as file:
         file.write("\n")
     assert workdir_for(texts[0]) == "0_3"
+    config = json.loads((own / "config.json").read_text())
+    (own / "config.json").write_text(json.dumps(config | {"rope_theta": 9.0}))
+    assert workdir_for(texts[0]) == "0_4"
 
 
 @pytest.mark.parametrize(
@@ -340,7 +342,7 @@ def test_a_released_sweep_is_kept_and_its_model_reused_if_it_matches(
         ("--references=nowhere.csv", "nowhere.csv"),
         ("--task=6", "from 0 to 5"),
         ("--typo", "typo"),
-        ("--vary=train.accumulate=1,3", "train.accumulate 3"),
+        ("--vary=train.accumulate=1,0", "train.accumulate"),
         ("--vary=temperature=0,-1", "temperature"),
         ("--vary=decoding=paper,typo", "typo"),
         ("--config.decoding.typo=1", "typo"),

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from storyvae.errors import UserError
-from storyvae.sampling.token_sampler import TokenSampler
+from storyvae.inference.token_sampler import TokenSampler
 from storyvae.spec.decoding import Decoding
 from storyvae.text.tokenizers.words import WordTokenizer
 from storyvae.text.vocabulary import SPECIALS, Vocabulary
@@ -55,6 +55,32 @@ def test_blocking_bans_just_the_words_that_repeat_an_ngram(n, banned):
     story = [4, 5, 6, 5, 7, 4, 5, 0, 0]
     found = frequencies(Decoding(temperature=1, block_ngrams=n), [1] * 9, story)
     assert set(np.flatnonzero(found)) == {3, 4, 5, 6, 7, 8} - banned
+
+
+class Subwords:
+    vocabulary, names = None, ()
+    tokens = (*SPECIALS, " a", " cat", "nip", " dog", "gy", ".")
+
+
+@pytest.mark.parametrize(
+    ("n", "story", "expected"),
+    [
+        (1, " a| cat|nip", {" dog": 2, ".": 2, "nip": 1, "gy": 1}),
+        (2, " a|.| a", dict.fromkeys(Subwords.tokens[4:], 1)),
+        (
+            2,
+            " cat|nip| dog| a| cat|nip",
+            {" a": 4 / 3, " cat": 4 / 3, ".": 4 / 3, "nip": 1, "gy": 1},
+        ),
+        (2, " cat|nip| dog| a| cat", dict.fromkeys(Subwords.tokens[4:], 1)),
+    ],
+)
+def test_blocking_bans_whole_words_and_leaves_the_odds_of_a_words_next_piece(n, story, expected):
+    ids = np.array([[*map(Subwords.tokens.index, story.split("|")), 0]])
+    sampler = TokenSampler.of(Decoding(block_ngrams=n), Subwords())
+    (odds,) = np.exp(sampler.restrict(jnp.zeros((1, 10)), ids, np.array([False])))
+    found = {token: x for token, x in zip(Subwords.tokens, odds, strict=True) if x}
+    assert found == pytest.approx(expected)
 
 
 def test_a_sentence_ends_when_every_word_is_blocked():
@@ -106,7 +132,7 @@ def test_plan_rarity_tips_the_choice_of_a_keyword():
     logits = jnp.zeros((1, len(WORDS))).at[0, 50].set(1)
     keys, plan = jax.random.split(jax.random.key(0), 1), np.zeros((1, 5), int)
     choosers = [TokenSampler.of(Decoding(plan_rarity=x), tokenizer_of(WORDS)) for x in (0.7, 0.75)]
-    found = [int(choose.keyword(logits, keys, plan, np.array([False]))[0]) for choose in choosers]
+    found = [int(x.for_keywords()(logits, keys, plan, np.array([False]))[0]) for x in choosers]
     assert found == [50, 400]  # The bonus passes 1 at 1 / log(4), which is 0.72.
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import json
 import shutil
 
 import jax
@@ -13,52 +14,65 @@ from scipy.special import log_softmax, softmax
 
 from storyvae import Story, StoryModel
 from storyvae.errors import UserError
-from storyvae.models.batch import StoryBatch, decoder_inputs
+from storyvae.inference import writer
+from storyvae.inference.encoding import EncodedStory
+from storyvae.inference.loaded import LoadedModel
+from storyvae.inference.sampler import write_stories
+from storyvae.inference.scorer import forced_batch, score_stories
+from storyvae.inference.token_sampler import TokenSampler
+from storyvae.models.batch import PackedShape, StoryBatch, decoder_inputs
 from storyvae.models.loss import loss_sums
 from storyvae.models.parts.latent import LatentInput
 from storyvae.models.registry import build
 from storyvae.models.transformer import residual
-from storyvae.models.transformer.base import read_tokenizer
+from storyvae.models.transformer.base import open_base
 from storyvae.models.transformer.kv_cache import KeysAndValues
 from storyvae.models.transformer.sequence import Fields
 from storyvae.models.transformer.spec import TransformerSpec
 from storyvae.nn.dropout import Dropout
-from storyvae.sampling.encoding import EncodedStory, StoryEncoder
-from storyvae.sampling.generator import Generator
-from storyvae.sampling.prompts import forced_batch, pack
+from storyvae.runtime import devices
 from storyvae.spec.decoding import Decoding
 from storyvae.spec.execution import Execution
-from storyvae.storage.model_folder import Description
+from storyvae.storage.model_folder import Description, SavedModel
 from storyvae.types import BOS, EOS, PAD, UNK
 from tests import llama_base
-from tests.helpers import FAST, PLAIN, random_params
+from tests.helpers import FAST, PLAIN, assert_trees_close, in_float64, random_params
 
 STORY = Story(title="The dog", sentences=("Tom had a dog.", "It ran.", "He was sad!"))
 
 
 @functools.cache
-def generator_of(base, **switches):
-    tokenizer = read_tokenizer(base)
+def loaded(base, **switches):
+    tokenizer = open_base(base).tokenizer
     fields = {"latent_size": 3, "residual_latent": True, "plan": True, "cache_size": 5} | switches
     spec = TransformerSpec(
         len(tokenizer.tokens), base, 2, prior_size=7, bag_size=9, cache_hidden_size=4, **fields
     )
     decoding = Decoding(temperature=1, plan_temperature=1, max_tokens=11)
-    return Generator(Description(spec, tokenizer, 3, decoding), random_params(spec, 0.1), PLAIN)
+    return LoadedModel(Description(spec, tokenizer, 3, decoding), random_params(spec, 0.1), PLAIN)
+
+
+def params_of(model):
+    return model.placed(PLAIN).params
+
+
+def with_eos_bias(model, bias):
+    base = params_of(model)["base"]
+    return {"base": base | {"bias": base["bias"].at[EOS].set(bias)}}
 
 
 def control_of(base):
-    return generator_of(base, latent_size=0, plan=False, cache_size=0)
+    return loaded(base, latent_size=0, plan=False, cache_size=0)
 
 
 def test_without_its_adapter_the_control_is_the_base_reading_a_sentence_a_line(base):
-    generator = control_of(base)
-    blank = jax.tree.map(np.zeros_like, random_params(generator.model.spec))
-    score = StoryModel(Generator(generator.description, blank, PLAIN)).score(STORY)
+    own = control_of(base)
+    blank = jax.tree.map(np.zeros_like, random_params(own.description.spec))
+    score = StoryModel(LoadedModel(own.description, blank, PLAIN)).score(STORY)
 
-    base_ids = read_tokenizer(base).base_ids
+    base_ids = open_base(base).tokenizer.base_ids
     ids, expected = [0, *base_ids("Title: The dog")], []
-    (newline,), tokens = base_ids("\n"), read_tokenizer(base).tokens[4:]
+    (newline,), tokens = base_ids("\n"), open_base(base).tokenizer.tokens[4:]
     allowed = [i for i, x in enumerate(tokens) if x and min(x) >= " "] + [newline]
     for sentence in STORY.sentences:
         targets = [*base_ids(f" {sentence}"), newline]
@@ -69,16 +83,16 @@ def test_without_its_adapter_the_control_is_the_base_reading_a_sentence_a_line(b
 
 
 def with_z_in_the_inputs(base):
-    return generator_of(base, residual_latent=False)
+    return loaded(base, residual_latent=False)
 
 
-@pytest.mark.parametrize("generator_for", [generator_of, with_z_in_the_inputs, control_of])
-def test_cached_steps_equal_teacher_forcing_with_an_ending_given(base, generator_for):
-    generator = generator_for(base)
-    model = build(generator.model.spec, dataclasses.replace(PLAIN, kv_block=4))
-    params, encode = generator.params, StoryEncoder(generator.description)
+@pytest.mark.parametrize("loaded_for", [loaded, with_z_in_the_inputs, control_of])
+def test_cached_steps_equal_teacher_forcing_with_an_ending_given(base, loaded_for):
+    own = loaded_for(base)
+    model = build(own.description.spec, dataclasses.replace(PLAIN, kv_block=4))
+    params, encode = params_of(own), own.encode
     stories = [encode(STORY), encode(Story(title="A", sentences=STORY.sentences[::-1]))]
-    batch = forced_batch(generator.description, stories, 2, 3)
+    batch = forced_batch(own.description, stories, 2)
     noise = np.random.default_rng(0).normal(size=(2, 3, model.spec.latent_size)).astype("f4")
 
     @jax.jit
@@ -125,11 +139,12 @@ def test_cached_steps_equal_teacher_forcing_with_an_ending_given(base, generator
         np.testing.assert_allclose(priors, forced.latent.prior.mean[:, :2], atol=1e-4)
 
 
-def test_every_weight_learns_and_the_frozen_softmax_gives_the_plain_gradient(base):
-    generator = with_z_in_the_inputs(base)
-    spec = generator.model.spec
-    frozen = jax.device_put(spec.frozen_params("float32", training=True))
-    batch = forced_batch(generator.description, [StoryEncoder(generator.description)(STORY)], 2, 3)
+@pytest.mark.parametrize("loaded_for", [loaded, with_z_in_the_inputs])
+def test_every_weight_learns_and_the_frozen_softmax_gives_the_plain_gradient(base, loaded_for):
+    own = loaded_for(base)
+    spec = own.description.spec
+    frozen = jax.device_put(spec.frozen_params("float32"))
+    batch = forced_batch(own.description, [own.encode(STORY)], 2)
 
     def gradient(execution):
         def loss(params):
@@ -144,28 +159,31 @@ def test_every_weight_learns_and_the_frozen_softmax_gives_the_plain_gradient(bas
         gradient(PLAIN),
     )
     for (path, a), b in zip(jax.tree.leaves_with_path(fast), jax.tree.leaves(plain), strict=True):
-        assert 0 <= np.linalg.norm(a - b) < 1e-2 * np.linalg.norm(b), path
+        # A story that has a residual z trains z's own weights, its prior's among them, and no more.
+        is_unused = spec.residual_latent and path[0].key in ("z_to_states", "lora", "markers")
+        assert is_unused or 0 <= np.linalg.norm(a - b) < 1e-2 * np.linalg.norm(b), path
 
 
 def test_a_merged_adapter_scores_as_one_beside_the_base_does(base):
-    merged = generator_of(base)
-    spec = merged.model.spec
-    apart = random_params(spec, 0.1) | spec.frozen_params("float32", training=True)
+    merged = loaded(base)
+    spec = merged.description.spec
+    apart = random_params(spec, 0.1) | spec.frozen_params("float32")
     scores = (
         StoryModel(x).score(STORY).log_likelihood
-        for x in (merged, Generator(merged.description, apart, PLAIN))
+        for x in (merged, LoadedModel(merged.description, apart, PLAIN))
     )
-    assert "lora" not in merged.params
+    assert "lora" not in params_of(merged)
     np.testing.assert_allclose(*scores, rtol=1e-4)
 
 
-def test_a_batch_that_shrinks_writes_what_one_row_does(base):
-    generator = generator_of(base)
-    own = generator.params["base"]
-    brief = generator.params | {"base": own | {"bias": own["bias"].at[EOS].set(8)}}
-    model = StoryModel(Generator(generator.description, brief, PLAIN))
-    stories = model.generate_many(["A"], samples=32, batch_size=32)
-    assert stories == model.generate_many(["A"], samples=32, batch_size=1)
+def test_a_batch_whose_rows_take_turns_writes_what_one_row_does(base):
+    own = loaded(base)
+    brief = params_of(own) | with_eos_bias(own, 8)
+    fast = dataclasses.replace(PLAIN, kv_block=4, decoder_rows=16)
+    titles = ["A", "The dog had a very long day"] * 20
+    stories = StoryModel(LoadedModel(own.description, brief, fast)).generate_many(titles)
+    alone = StoryModel(LoadedModel(own.description, brief, PLAIN))
+    assert stories == alone.generate_many(titles, batch_size=1)
     assert len({len(story.sentences[0]) for story in stories}) > 5
 
 
@@ -175,10 +193,94 @@ def test_a_bfloat16_cache_attends_as_plain_attention_does_to_the_rounded_tokens(
     queries, last = rng.normal(size=(2, 3, 5, 8)).astype("f4"), np.array([6, 2])
     cache = KeysAndValues.empty((2, 3, 30, 8), execution)
     for t in range(7):
-        cache = cache.with_token(np.full(2, t), (keys[t], values[t]), "bfloat16")
-    for row, found in enumerate(cache.attend(queries, last, execution)):
+        cache = cache.with_tokens((keys[t], values[t]), np.full(2, t), None, execution)
+    read = cache.attend(queries.reshape(2, 15, 8), last, None).reshape(queries.shape)
+    for row, found in enumerate(read):
         k, v = (x[: last[row] + 1, row].swapaxes(0, 1) for x in (keys, values))
-        np.testing.assert_allclose(found, softmax(queries[row] @ k.mT, -1) @ v, atol=1e-5)
+        np.testing.assert_allclose(found, softmax(queries[row] @ k.mT / 8**0.5, -1) @ v, atol=1e-5)
+
+
+def test_a_packed_storys_loss_and_gradient_are_its_own(base):
+    own = loaded(base)
+    spec, other = own.description.spec, Story(title="A long day", sentences=("It rained.",))
+    stories, frozen = [*map(own.encode, (other, STORY))], spec.frozen_params("float32")
+    noise = np.random.default_rng(0).normal(size=(2, 3, 3)).astype("f4")
+
+    @jax.jit
+    @jax.value_and_grad
+    def loss(params, frozen, batch, noise):
+        return loss_sums(build(spec, PLAIN), params | frozen, batch, noise).total(1, 1)
+
+    def of(some, noise):
+        batch = forced_batch(own.description, some, 2)._replace(packed=PackedShape(96, 64))
+        return loss(random_params(spec, 0.1), frozen, batch, noise)
+
+    apart = jax.tree.map(np.add, of(stories[:1], noise), of(stories[1:], noise[::-1]))
+    assert_trees_close(of(stories, noise), apart, rtol=1e-3, atol=1e-2)
+
+
+def test_the_residual_latents_bound_is_the_references(base):
+    """With no adapter, z only adds to the base's logits, by the formulas of residual.py."""
+    own = loaded(base, plan=False, cache_size=0)
+    params = jax.tree.map(np.zeros_like, random_params(own.description.spec))
+    params["latent"]["prior"]["out"]["bias"][:3] = prior = np.array([0.3, -0.2, 0.1])
+    model, story = LoadedModel(own.description, params, PLAIN), own.encode(STORY)
+    (scored,), tables = score_stories(model, [story]), in_float64(params_of(model)["base"])
+
+    vectors = (tables["output"] - tables["centre"]) @ tables["components"]
+    vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
+    (newline,), (colon,) = map(own.description.tokenizer.base_ids, "\n:")
+    ids, expected = [0, *own.description.tokenizer.base_ids("Title: The dog")], []
+    for line, noise in zip(story.lines, scored.noise[0], strict=True):
+        mean = (3 / 12) ** 0.5 * vectors[line[:-1]].sum(0)
+        ids += [newline, colon, *(x - 4 for x in line[:-1])]
+        remaining, nats = mean + noise - prior, -((mean - prior) ** 2).sum() / 2
+        for state, token in zip(llama_base.states(ids)[-len(line) :], line, strict=True):
+            state = state + (3 / 12) ** 0.5 / 3 * remaining @ tables["components"].T
+            nats += log_softmax(state @ tables["output"].T + tables["bias"])[token]
+            remaining = remaining - vectors[token] * (remaining @ vectors[token])
+        expected.append(nats)
+    np.testing.assert_allclose(scored.bound, expected, rtol=1e-4)
+    score = StoryModel(model).score(STORY)
+    np.testing.assert_allclose(score.bound, expected, rtol=1e-4)
+    assert abs(score.log_likelihood - score.bound).min() > 0.01
+
+
+def test_the_sampler_returns_the_scorers_log_probabilities(base):
+    own = loaded(base, latent_size=0)
+    sampler = TokenSampler.of(
+        own.description.decoding.changed(best_of=2), own.description.tokenizer
+    )
+    title = own.encode.title("The dog")
+    prompt = writer.Prompt(EncodedStory(title, [[]] * 3, []), 0, 0, 0)
+    asked = writer.as_prompts(own.description, [prompt], sampler, 1)
+    samples = jax.tree.map(devices.join, own.placed(PLAIN).run(write_stories, sampler, asked))
+    drafts = [
+        EncodedStory(title, *([x[x != PAD].tolist() for x in part] for part in pair))
+        for pair in zip(samples.lines, samples.plan, strict=True)
+    ]
+    assert drafts[0] != drafts[1]
+    expected = [x.words[0] for x in score_stories(own, drafts)]
+    np.testing.assert_allclose(samples.word_scores, expected, rtol=1e-4)
+
+
+def test_int8_is_the_default_for_writing_on_a_cpu_and_scores_nearly_as_float32(base):
+    own = loaded(base)
+    saved = SavedModel(own.description, random_params(own.description.spec, 0.1), {})
+    default, int8 = LoadedModel.of(saved), LoadedModel.of(saved, "int8")
+    assert (default.writing.int8, default.scoring.int8) == (True, False)
+    exact, rounded = (next(score_stories(x, [own.encode(STORY)], 0)).bound for x in (own, int8))
+    assert 0 < abs(rounded / exact - 1).max() < 0.02
+
+
+def test_a_story_that_outgrows_the_positions_is_refused(base, tmp_path):
+    copy = shutil.copytree(base, tmp_path / "base")
+    config = llama_base.CONFIG | {"max_position_embeddings": 40}
+    (copy / "config.json").write_text(json.dumps(config))
+    model = StoryModel(control_of(str(copy)))
+    with pytest.raises(UserError, match="40 positions ran out after 2 of 3 sentences"):
+        model.generate("A", min_tokens=11)
+    assert len(model.generate("A", min_tokens=11, sentences=2).sentences) == 2
 
 
 def test_training_drops_each_field_at_its_rate():
@@ -195,7 +297,7 @@ def test_training_drops_each_field_at_its_rate():
 
 
 def test_what_is_given_is_kept_and_the_rest_is_written(base):
-    model = StoryModel(generator_of(base))
+    model = StoryModel(loaded(base))
     given = {"opening": "Zofia woke.", "keywords": ["sad"], "ending": "It was a café."}
     story = model.generate("Xyzzy", **given)
     assert (story.sentences[::2], story.plan[1]) == (("Zofia woke.", "It was a café."), "sad")
@@ -215,25 +317,24 @@ def test_what_is_given_is_kept_and_the_rest_is_written(base):
 
 
 def test_an_open_ended_story_ends_by_itself_but_not_before_its_last_keyword(base):
-    generator = generator_of(base, open_ended=True, latent_size=0, cache_size=0)
-    own = generator.params["base"]
-    eager = generator.params | {"base": own | {"bias": own["bias"].at[EOS].set(99)}}
-    model = StoryModel(Generator(generator.description, eager, PLAIN))
+    own = loaded(base, open_ended=True, latent_size=0, cache_size=0)
+    eager = params_of(own) | with_eos_bias(own, 99)
+    model = StoryModel(LoadedModel(own.description, eager, PLAIN))
     assert len(model.generate("A").sentences) == 1
     assert model.generate("A", keywords=",,dog").plan[2] == "dog"
 
 
 def test_without_its_plan_a_model_writes_as_one_that_has_none(base):
-    generator = generator_of(base, latent_size=0, cache_size=0)
-    control = Generator(control_of(base).description, generator.params, PLAIN)
-    story = StoryModel(generator).generate("A", opening="It ran.", plan=False)
+    own = loaded(base, latent_size=0, cache_size=0)
+    control = LoadedModel(control_of(base).description, params_of(own), PLAIN)
+    story = StoryModel(own).generate("A", opening="It ran.", plan=False)
     assert story == StoryModel(control).generate("A", opening="It ran.")
     with pytest.raises(UserError, match="leave plan on"):
-        StoryModel(generator).generate("A", keywords="dog", plan=False)
+        StoryModel(own).generate("A", keywords="dog", plan=False)
 
 
 def test_the_latent_methods_work(base):
-    model = StoryModel(generator_of(base))
+    model = StoryModel(loaded(base))
     z = model.encode(STORY).mean
     assert z.shape == model.prior(STORY).mean.shape == (3, 3)
     assert model.decode(STORY.title, z, seed=1) != model.decode(STORY.title, z + 9, seed=1)
@@ -243,15 +344,15 @@ def test_the_latent_methods_work(base):
 
 
 def test_a_residual_latent_at_its_priors_mean_changes_nothing(base):
-    generator = generator_of(base, cache_size=0)
-    description = generator_of(base, latent_size=0, cache_size=0).description
+    own = loaded(base, cache_size=0)
+    description = loaded(base, latent_size=0, cache_size=0).description
     model, without = (
-        StoryModel(generator),
-        StoryModel(Generator(description, generator.params, PLAIN)),
+        StoryModel(own),
+        StoryModel(LoadedModel(description, params_of(own), PLAIN)),
     )
     assert model.generate("A", latent_temperature=0) == without.generate("A")
     assert model.generate("A", latent_temperature=9) != without.generate("A")
-    control = StoryModel(Generator(control_of(base).description, generator.params, PLAIN))
+    control = StoryModel(LoadedModel(control_of(base).description, params_of(own), PLAIN))
     np.testing.assert_allclose(
         model.score(STORY).log_likelihood, control.score(STORY).log_likelihood, rtol=1e-4
     )
@@ -272,13 +373,6 @@ def test_a_residual_latent_favours_its_sentences_tokens_until_they_are_written()
     ]  # fmt: skip
 
 
-def test_each_title_has_its_own_noise(base):
-    description = generator_of(base).description
-    stories = [EncodedStory(description.tokenizer.encode(x), [], []) for x in ("A", "B", "A")]
-    a, b, again = pack(description, stories, [(5, 0, 0)] * 3, 3, 3, 11).rng_indices.tolist()
-    assert a == again != b
-
-
 def test_a_run_trains_resumes_exports_and_notices_another_base(cli, refused, base, tmp_path):
     base, run, export = (
         shutil.copytree(base, tmp_path / "base"),
@@ -291,7 +385,7 @@ def test_a_run_trains_resumes_exports_and_notices_another_base(cli, refused, bas
         *(f"--{x}={tmp_path / 'own.csv'}" for x in ("train", "valid")),
         f"--out={tmp_path / 'data'}",
     )
-    fields = f"model.base={base}", "train.learning_rate=0.01", "model.latent_size=2"
+    fields = f"model.base={base}", "train.learning_rate=0.03", "model.latent_size=2"
     flags = (
         "train",
         "--config=transformer_cvae,tiny",
@@ -300,13 +394,14 @@ def test_a_run_trains_resumes_exports_and_notices_another_base(cli, refused, bas
     )
     flags += f"--data={tmp_path / 'data'}", f"--workdir={run}"
     cli(*flags, "--config.train.steps=20")
-    assert "Resuming from step 20" in cli(*flags, "--config.train.steps=400")
+    assert "Resuming from step 20" in cli(*flags, "--config.train.steps=150")
     cli("export", f"--model={run}", f"--out={export}")
     assert {path.name for path in export.iterdir()} == {"README.md", "model.json", "weights.npz"}
     assert not any(name.startswith("base") for name in np.load(export / "weights.npz"))
     out = cli(
         "generate",
         f"--model={export}",
+        f"--base={base}",
         "--title=Kite",
         "--decoding=paper",
         "--beam_size=2",
@@ -315,7 +410,20 @@ def test_a_run_trains_resumes_exports_and_notices_another_base(cli, refused, bas
     )
     assert out.endswith("\nZed had a kite. It flew.\n")
 
+    references = f"--references={tmp_path / 'own.csv'}"
+    scores = json.loads(
+        cli("evaluate", f"--model={export}", f"--base={base}", references, "--json")
+    )
+    assert scores["text_perplexity"] < 2 < scores["perplexity_bound"] + 1
+    assert scores["text_perplexity"] != scores["perplexity_bound"]
+    assert "perplexity" not in scores
+    assert "z:1-draws" in scores["signature"]
+
+    writing = "generate", f"--model={export}", "--title=Kite"
+    assert "name its folder with --base" in refused(*writing)
+    (base / "config.json").write_text(json.dumps(llama_base.CONFIG | {"rope_theta": 9.0}))
+    assert "its config.json changed" in refused(*writing, f"--base={base}")
     shard = base / "model-0.safetensors"
     shard.write_bytes(shard.read_bytes()[:-4] + bytes(4))
-    assert "not the base that" in refused("generate", f"--model={export}", "--title=Kite")
-    assert "base_checksum was" in refused(*flags)
+    assert "its weights or tokenizer changed" in refused(*writing, f"--base={base}")
+    assert "not the base that" in refused(*flags)

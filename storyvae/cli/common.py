@@ -8,6 +8,7 @@ from absl import flags
 
 from storyvae.errors import UserError
 from storyvae.runtime import startup
+from storyvae.spec.execution import PRECISIONS
 from storyvae.storage import files
 
 
@@ -31,6 +32,13 @@ def draft_of(values: flags.FlagValues, name: str) -> contextlib.AbstractContextM
     if not (path := values[name].value):
         return contextlib.nullcontext()
     return files.new_file(f"--{name}", path, values.overwrite)
+
+
+def define_model(values: flags.FlagValues, use: str, precision: str) -> None:
+    names = "smol-360m, smol-1.7b, embedded, a workdir, an export or hf://OWNER/NAME."
+    define_path(values, "model", f"{names} {use}")
+    define_path(values, "base", "The folder of its pretrained base, if that is not where it was.")
+    flags.DEFINE_enum("precision", None, PRECISIONS, f"Of the weights. {precision}", values)
 
 
 def define_reading(values: flags.FlagValues) -> None:

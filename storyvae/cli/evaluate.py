@@ -15,7 +15,6 @@ import storyvae
 from storyvae.cli import common, scoring
 from storyvae.errors import UserError
 from storyvae.spec.checks import MAX_DRAWS, MAX_SEED
-from storyvae.spec.execution import Execution
 
 if TYPE_CHECKING:
     from storyvae.evaluation.results import Result
@@ -30,9 +29,7 @@ def define_flags(values: flags.FlagValues) -> None:
     )
     scoring.define_references(values)
     common.define_path(values, "data", "The prepared data that the system was trained on.")
-    common.define_path(
-        values, "model", "A workdir, an export, `shipped` or `smol-360m`, to score the references."
-    )
+    common.define_model(values, "It scores the references.", "Default: float32.")
     common.define_path(values, "cloze", "With --model: a Story Cloze Test file with its answers.")
     flags.DEFINE_integer(
         "limit", 1000, "References that --model and --stand_ins score. 0: all.", 0, None, values
@@ -81,25 +78,26 @@ def _scored(values: flags.FlagValues) -> "Result":
 
 
 def _add_model_scores(result: "Result", references: "References", values: flags.FlagValues) -> None:
-    import jax
-
     from storyvae.evaluation.likelihood import Evaluator, read_cloze
     from storyvae.evaluation.systems import fingerprint
+    from storyvae.inference.loaded import LoadedModel
     from storyvae.runtime import startup
-    from storyvae.storage.model_folder import SHIPPED_MODEL, read_model
+    from storyvae.storage.model_folder import read_model
 
     pairs = read_cloze(values.cloze, values.encoding) if values.cloze else []
     startup.cache_compiled_programs()
-    saved = read_model(SHIPPED_MODEL if values.model == "shipped" else values.model)
-    evaluator = Evaluator(saved, Execution.for_platform(jax.default_backend()), values.seed)
+    saved, precision = read_model(values.model, values.base), values.precision or "float32"
+    evaluator = Evaluator(LoadedModel.of(saved, precision), values.seed)
     rows = list(references.rows.values())[: values.limit or None]
-    evaluator.add_to(result, rows, values.draws)
+    draws = evaluator.add_to(result, rows, values.draws)
     result.training = saved.training
     result.signature |= {
         "scored": f"{len(rows)},{fingerprint(rows)}",
         "words": str(len(saved.description.tokenizer.tokens)),
-        "z": f"{values.draws}-draws,seed-{values.seed}",
+        "z": f"{draws}-draws,seed-{values.seed}",
     }
+    if precision != "float32":
+        result.signature["precision"] = precision
     if saved.description.spec.traits.has_plan:
         result.signature["keywords"] = "oracle"
     if pairs:

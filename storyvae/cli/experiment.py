@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from etils import epath
 
+from storyvae.errors import UserError
 from storyvae.evaluation.results import Result
 from storyvae.evaluation.systems import References
 from storyvae.storage import files
@@ -109,7 +110,10 @@ def _holds(folder: epath.Path, run: Run, model: Description) -> bool:
         stored = dataclasses.replace(stored, init_from="", text=stored.text or "")
     if dataclasses.replace(stored, preset=run.preset) != run:
         return False
-    held = Description.read(folder)
+    try:
+        held = Description.read(folder)
+    except UserError:  # Its base has changed or gone, so it is not this run.
+        return False
     return (held.spec, held.tokenizer.tokens) == (model.spec, model.tokenizer.tokens)
 
 

@@ -19,11 +19,10 @@ from storyvae.cli.experiment import Experiment, find_workdir
 from storyvae.data.corpus import Corpus
 from storyvae.errors import UserError
 from storyvae.spec.decoding import Decoding
-from storyvae.storage.checkpoints import checksum
 from storyvae.storage.model_folder import Description, read_model
 from storyvae.storage.workdir import Run
 from storyvae.training.loader import DataLoader
-from storyvae.training.start import describe
+from storyvae.training.start import new_run
 
 _MOST_RUNS = 1000
 _RESERVED = re.compile("config|print_config|workdir|model|titles?|out|encoding|.*_column")
@@ -64,16 +63,11 @@ def _new_run(
 ) -> tuple[Description, Run]:
     """As `train` would record it in an empty workdir."""
     config = read_config(choice, overrides)
-    (spec, settings, _, decoding), own = specs(config, "cpu"), chosen(config, overrides, None)
+    own = chosen(config, overrides, None)
     source = read_model(init_from, own["model"].get("base")) if init_from else None
-    model = describe(spec, decoding, corpus, source, **own["decoding"])
-    has_trained_latent = source and source.description.spec.traits.latent_size
-    if has_trained_latent and not own["train"].keys() & {"kl_anneal_fraction", "kl_cycles"}:
-        settings = dataclasses.replace(settings, kl_anneal_fraction=0.0)
-    DataLoader(*corpus.tokenized("train", model.tokenizer), model, settings)  # It may refuse them.
-    data = corpus.fingerprint, corpus.text_fingerprint(model.tokenizer)
-    weights = f"{checksum(source.params):08x}" if source else ""
-    return model, Run(settings, config.precision, settings.steps, *data, weights, None)
+    model, run = new_run(config, specs(config, "cpu"), own, corpus, source)
+    DataLoader(*corpus.tokenized("train", model.tokenizer), model, run.train)  # It may refuse them.
+    return model, run
 
 
 def _choices(varied: list[str], overrides: list[str]) -> tuple[list[list[str]], list[list[str]]]:

@@ -8,6 +8,7 @@ import os
 import re
 import signal
 import sys
+import textwrap
 from typing import Any, NoReturn
 
 from absl import flags
@@ -76,19 +77,26 @@ def _dispatch(argv: list[str]) -> int:
     command, values = importlib.import_module(f"storyvae.cli.{argv[0]}"), flags.FlagValues()
     command.define_flags(values)
     if (_HELP - {"help"}) & set(argv):
-        print(
-            f"{command.__doc__}\nflags:\n{values.get_help(include_special_flags=False).partition(':')[2][1:]}"
-        )
+        print(f"{command.__doc__}\nflags:", *(_help(values[name]) for name in values), sep="\n")
         return 0
     argv = values.read_flags_from_files(argv)
     _, *extra = values(argv, known_only=hasattr(command, "TAKES_OVERRIDES"))
     if hasattr(command, "TAKES_OVERRIDES"):
         return command.run(values, extra) or 0
     if extra:
+        flag = getattr(command, "STRAY_ARGUMENT", "--flag=value")
         raise UserError(
-            f"unexpected argument {extra[0]!r}; write --flag=value, and quote a value with spaces."
+            f"unexpected argument {extra[0]!r}; write {flag}, and quote a pattern or spaces."
         )
     return command.run(values) or 0
+
+
+def _help(flag: flags.Flag) -> str:
+    """absl's own would sort the flags by module and name, and so put the main ones last."""
+    default = f" Default: {flag.default_unparsed}." if flag.default or flag.default == 0 else ""
+    start = f"  --{flag.name}".ljust(22) + " "
+    text = flag.help + default * (flag.default is not False)
+    return textwrap.fill(text, 100, initial_indent=start, subsequent_indent=" " * 23)
 
 
 def _report_unraisable(report: Any) -> None:

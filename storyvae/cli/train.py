@@ -64,45 +64,38 @@ def run(values: flags.FlagValues, overrides: list[str]) -> int:
 
     common.start_jax(values)
     startup.list_buckets_afresh()
-    model, train, execution, decoding = specs(config, jax.default_backend())  # Refuses early.
+    asked = specs(config, jax.default_backend())  # Refuses early.
 
     from storyvae.data.corpus import Corpus
     from storyvae.spec.decoding import Request
-    from storyvae.storage.checkpoints import checksum
     from storyvae.storage.model_folder import read_model
     from storyvae.storage.workdir import Run
     from storyvae.training.loop import Trainer
     from storyvae.training.resume import resume
-    from storyvae.training.start import describe
+    from storyvae.training.start import new_run
 
     corpus, workdir = Corpus.open(values.data), epath.Path(values.workdir)
     own = chosen(config, overrides, stored := Run.read(workdir))
     source = read_model(values.init_from, own["model"].get("base")) if values.init_from else None
-    init_from = f"{checksum(source.params):08x}" if source else ""
     if stored:
-        description, run = resume(workdir, stored, corpus, init_from, own)
+        description, run = resume(workdir, stored, corpus, source, own)
     else:
-        description = describe(model, decoding, corpus, source, **own["decoding"])
-        has_trained_latent = source and source.description.spec.traits.latent_size
-        if has_trained_latent and not own["train"].keys() & {"kl_anneal_fraction", "kl_cycles"}:
-            train = dataclasses.replace(train, kl_anneal_fraction=0.0)
-        data = corpus.fingerprint, corpus.text_fingerprint(description.tokenizer)
-        run = Run(train, config.precision, train.steps, *data, init_from, config.get("preset", ""))
-    execution = dataclasses.replace(execution, precision=run.precision)
+        description, run = new_run(config, asked, own, corpus, source)
+    execution = dataclasses.replace(asked.execution, precision=run.precision)
     decoding = description.decoding
     trainer = Trainer(description, run, execution, corpus, workdir, source, resumes=bool(stored))
 
     def samples(params: Params) -> str:
-        from storyvae.sampling.generator import Generator
-        from storyvae.sampling.prompts import rows_of
+        from storyvae.inference.generation import Generation, rows_of
+        from storyvae.inference.loaded import LoadedModel
 
         starts = corpus.valid.story_starts[:-1][:_SHOWN_TITLES]
         lines = list(itertools.islice(corpus.text("valid"), starts[-1] + 1))
         titles = [lines[i] for i in starts]
         request = Request(decoding.changed(sentences=min(description.sentences, _SHOWN_SENTENCES)))
-        generator = Generator(description, params, execution)
+        generation = Generation(LoadedModel(description, params, execution), request)
         shown = []
-        for story in itertools.chain(*generator.batches(rows_of(titles), len(titles), request)):
+        for story in itertools.chain(*generation.batches(rows_of(titles), len(titles))):
             plan = f" [{', '.join(story.plan)}]" if story.plan else ""
             shown.append(f"  {story.title}{plan}: {story}")
         return "\n".join(shown)

@@ -7,11 +7,12 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from storyvae.data.entries import Entry
 from storyvae.errors import UserError
 from storyvae.storage.migrations import VERSIONS
+from storyvae.text.sentences import split_sentences
 
 GAP = "___"  # Stands for a sentence that is still to be written.
+_WHOLE = re.compile(r"[.!?\u2026\n][^\w,;:]*\Z")  # Text that ends where a sentence does.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -36,7 +37,7 @@ class Story:
     @classmethod
     def from_text(cls, text: str, title: str = "") -> "Story":
         """Splits `text` into its sentences."""
-        return cls(title=title, sentences=tuple(_split(text)))
+        return cls(title=title, sentences=tuple(split_sentences(text)))
 
     @property
     def story(self) -> str:
@@ -60,8 +61,26 @@ class Story:
 
 def split_at_gaps(text: str) -> list[str]:
     """The sentences of `text`, with `GAP` for each run of underscores that stands alone."""
-    first, *rest = map(_split, re.split(r"(?<!\S)_+\.?(?!\S)", text))
-    return [*first, *(x for part in rest for x in (GAP, *part))]
+    parts = re.split(r"(?<!\S)_+\.?(?!\S)", text)
+    for part in parts[:-1]:
+        if part.strip() and not _WHOLE.search(part[-40:]):
+            raise _inside_a_sentence(f"{part[-30:]}{GAP}")
+    first, *rest = map(split_sentences, parts)
+    return whole_gaps([*first, *(x for part in rest for x in (GAP, *part))])
+
+
+def whole_gaps(sentences: list[str]) -> list[str]:
+    for sentence in sentences:
+        if sentence != GAP and (at := sentence.find(GAP)) >= 0:
+            raise _inside_a_sentence(sentence[max(0, at - 20) : at + 20])
+    return sentences
+
+
+def _inside_a_sentence(place: str) -> UserError:
+    return UserError(
+        f"the gap in {place.strip()!r} is inside a sentence, and only whole ones are written; "
+        f"put {GAP} alone, after the end of a sentence."
+    )
 
 
 def to_line(story: Story, **notes: Any) -> str:
@@ -69,8 +88,3 @@ def to_line(story: Story, **notes: Any) -> str:
     record = dataclasses.asdict(story) | {"story": story.story, "version": VERSIONS["stories"]}
     record |= notes
     return json.dumps(record) + "\n"
-
-
-def _split(text: str) -> list[str]:
-    """As the references are split."""
-    return Entry("", "", text, is_split=False, where="").sentences()

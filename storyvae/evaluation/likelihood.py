@@ -12,16 +12,15 @@ from storyvae.data.readers import Row, read_entries
 from storyvae.data.stories import Story
 from storyvae.errors import UserError
 from storyvae.evaluation.results import Result
+from storyvae.inference.encoding import EncodedStory
+from storyvae.inference.loaded import LoadedModel
+from storyvae.inference.scorer import score_stories
+from storyvae.inference.scores import StoryScores, in_units_of
+from storyvae.inference.token_sampler import TokenSampler
+from storyvae.inference.writer import Prompt, write_all
 from storyvae.metrics import latent, resampling
 from storyvae.metrics.resampling import Values
-from storyvae.probing.rewriter import fill_gaps
-from storyvae.probing.scorer import score_stories
-from storyvae.probing.scores import StoryScores, in_units_of
-from storyvae.sampling.encoding import EncodedStory, StoryEncoder
-from storyvae.sampling.generator import Generator
 from storyvae.spec.decoding import Decoding
-from storyvae.spec.execution import Execution
-from storyvae.storage.model_folder import SavedModel
 from storyvae.types import EOS, UNK
 
 _RIVAL_TITLES = 9
@@ -39,35 +38,37 @@ def read_cloze(path: str, encoding: str) -> list[tuple[Entry, Entry]]:
 
 
 class Evaluator:
-    def __init__(self, saved: SavedModel, execution: Execution, seed: int) -> None:
-        self._description, self._seed = saved.description, seed
-        self._generator = Generator(saved.description, saved.params, execution)
-        self._encoder = StoryEncoder(saved.description)
+    def __init__(self, model: LoadedModel, seed: int) -> None:
+        self._model, self._description, self._seed = model, model.description, seed
+        # Stories are compared by their text's exact likelihood if there is one, else by a bound.
+        self._is_exact = model.description.spec.traits.optional_latent
 
-    def add_to(self, result: Result, rows: Sequence[Row], draws: int) -> None:
+    def add_to(self, result: Result, rows: Sequence[Row], draws: int) -> int:
+        """Returns the draws of z that it took. Beside an exact likelihood, one gives the bound."""
         rows = sorted(rows, key=lambda row: len(row.sentences))  # So that batches are full.
         stories = [self._encode(row.title, row.sentences, row.where) for row in rows]
-        scored = self._score(stories, "perplexity", draws)
-        tokens = [s.tokens.sum() for s in scored]
-        result.add(
-            {
-                "perplexity_bound": np.exp(-_pooled([s.bound.sum() for s in scored], tokens)),
-                "perplexity": np.exp(-_pooled([s.weighted.sum() for s in scored], tokens)),
-            }
-        )
+        scored = self._score(stories, "perplexity", draws := 1 if self._is_exact else draws)
+        tokens, own = [s.tokens.sum() for s in scored], self._compared(stories, "titles")
+        nats = {"perplexity_bound": [s.bound.sum() for s in scored]}
+        if self._is_exact:
+            nats["text_perplexity"] = [s.bound.sum() for s in own]
+        else:
+            nats["perplexity"] = [s.weighted.sum() for s in scored]
+        result.add({name: np.exp(-_pooled(x, tokens)) for name, x in nats.items()})
         unknown = sum(line.count(UNK) for story in stories for line in story.lines)
         result.scores["unknown_words"] = 100 * unknown / sum(tokens)
         if self._description.spec.traits.latent_size:
             self._add_latent_use(result, stories, scored)
             result.add(self._recovery(stories, scored))
-        result.add(self._title_ranking(rows, stories))
+        result.add(self._title_ranking(rows, stories, [s.bound.sum() for s in own]))
+        return draws
 
     def cloze(self, pairs: Sequence[tuple[Entry, Entry]]) -> Values:
         """How often the right ending has the higher bound for each token. Ties lose."""
 
         def endings(entries: Sequence[Entry]) -> np.ndarray:
             stories = [self._encode(e.title, e.sentences(), e.where) for e in entries]
-            scored = zip(stories, self._score(stories, "Story Cloze"), strict=True)
+            scored = zip(stories, self._compared(stories, "Story Cloze"), strict=True)
             return np.array([(s.bound / s.tokens)[len(story.lines) - 1] for story, s in scored])
 
         right, wrong = map(endings, zip(*pairs, strict=True))
@@ -105,9 +106,11 @@ class Evaluator:
         ]
         lost = [story.lines[k] for story, k in zip(stories, at, strict=True)]
         decoding, shares = Decoding(max_tokens=self._description.decoding.max_tokens), {}
+        sampler = TokenSampler.of(decoding, self._description.tokenizer)
         for side in ("posterior", "prior"):
             means = [getattr(s, side).mean[: k + 1] for s, k in zip(scored, at, strict=True)]
-            written = fill_gaps(self._generator, gapped, means, decoding, self._seed)
+            prompts = [Prompt(x, self._seed, i, 0, means[i]) for i, x in enumerate(gapped)]
+            written = write_all(self._model, prompts, sampler)
             found = [
                 (_words(story.lines[k]) & _words(line)).total()
                 for story, k, line in zip(written, at, lost, strict=True)
@@ -116,7 +119,7 @@ class Evaluator:
         return shares
 
     def _title_ranking(
-        self, rows: Sequence[Row], stories: Sequence[EncodedStory]
+        self, rows: Sequence[Row], stories: Sequence[EncodedStory], own: list[float]
     ) -> dict[str, Values]:
         """How often a story's bound is higher under its title than under nine others. Ties lose.
 
@@ -131,7 +134,7 @@ class Evaluator:
             rivals.append([titles[key] for key in drawn if key != tuple(story.title)])
 
         def bounds(some: Sequence[EncodedStory], label: str) -> list[float]:
-            return [s.bound.sum() for s in self._score(some, label)]
+            return [s.bound.sum() for s in self._compared(some, label)]
 
         others = [
             bounds(
@@ -143,15 +146,18 @@ class Evaluator:
             )
             for k in range(_RIVAL_TITLES)
         ]
-        return {"title_ranking": 100 * _pooled(bounds(stories, "titles") > np.max(others, 0), 1)}
+        return {"title_ranking": 100 * _pooled(own > np.max(others, 0), 1)}
 
     def _encode(self, title: str, sentences: Sequence[str], where: str) -> EncodedStory:
-        return self._encoder(Story(title=title, sentences=tuple(sentences)), f"{where}: ")
+        return self._model.encode(Story(title=title, sentences=tuple(sentences)), f"{where}: ")
+
+    def _compared(self, stories: Sequence[EncodedStory], label: str) -> list[StoryScores]:
+        return self._score(stories, label, 0 if self._is_exact else 1)
 
     def _score(
         self, stories: Sequence[EncodedStory], label: str, draws: int = 1, at_prior: bool = False
     ) -> list[StoryScores]:
-        scored = score_stories(self._generator, stories, draws, self._seed, at_prior)
+        scored = score_stories(self._model, stories, draws, self._seed, at_prior)
         return list(tqdm(scored, label, len(stories), leave=False, unit=" stories", disable=None))
 
 

@@ -19,6 +19,7 @@ _DEPENDS_ON = {
     ("distinct_", "inter_repetition"): ("stories",),
     ("copied",): ("data",),
     ("perplexity",): ("scored", "words", "z"),
+    ("text_perplexity",): ("scored", "words"),
     ("kl", "title_ranking", "active_units", "mutual_", "reconstruction_", "recovery_"): ("scored",),
     ("cloze",): ("cloze",),
     ("stand_in_",): ("stand_ins",),

@@ -25,6 +25,7 @@ HEADINGS = {
     "copied": "copied",
     "keyword_use": "keywords",
     "perplexity": "IW perplexity",
+    "text_perplexity": "text perplexity",
     "kl": "KL",
     "title_ranking": "ranking",
     "cloze": "cloze",

@@ -15,10 +15,22 @@ from storyvae.types import BOS, EOS, PAD, UNK
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
-class SequenceLength:
-    """A bound on each story's tokens: its title's, sentences' and keywords', and one a sentence."""
+class PackedShape:
+    """Bounds on the positions that the stories of one device take."""
 
-    value: int
+    total: int
+    longest: int
+
+    @classmethod
+    def holding(cls, positions: Int[np.ndarray, "parts B"]) -> "PackedShape":
+        """Rounded up, so that few programs are compiled. A sum of many varies less."""
+        total = _rounded_up(int(positions.sum(1).max()), min(positions.shape[1], 16))
+        return cls(total, min(total, _rounded_up(max(int(positions.max()), 96), 2)))
+
+
+def _rounded_up(count: int, steps_to_double: int) -> int:
+    step = max(32, 1 << (count // steps_to_double).bit_length() >> 1)
+    return -(-count // step) * step
 
 
 class StoryBatch(NamedTuple):
@@ -27,7 +39,7 @@ class StoryBatch(NamedTuple):
     title: Int[Array, "B T"]
     lines: Int[Array, "B S W"]  # In an open-ended story, the last sentence is EOS alone.
     plan: Int[Array, "B S K"]  # A keyword for each sentence, if the model plans.
-    length: SequenceLength | None = None  # For a network that packs a story into one sequence.
+    packed: PackedShape | None = None  # For a network that lays stories end to end.
 
 
 def arrange(

@@ -8,38 +8,37 @@ own fields, and `traits`, which is all that other code may read. It may also nam
 
 import dataclasses
 import sys
-from typing import ClassVar, NamedTuple, TypeAlias
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import flax.linen as nn
-import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
 
 from storyvae.errors import UserError
-from storyvae.models.batch import StoryBatch
+from storyvae.models.batch import PackedShape, StoryBatch
 from storyvae.models.parts.latent import LatentInput, LatentOutput
 from storyvae.nn.dropout import Dropout
 from storyvae.nn.pointer import OutputFeatures
 from storyvae.spec.execution import Execution
 from storyvae.text.tokenizers.interface import Tokenizer
-from storyvae.types import Params, PyTree
+from storyvae.types import EOS, PAD, Params, PyTree
 
 Logits: TypeAlias = Float[Array, "B V"]
+_FEWEST_ROWS = 8
 
 
 class Traits(NamedTuple):
     """What code outside a family may know of one of its models."""
 
     latent_size: int = 0
-    residual_latent: bool = False  # z at its prior's mean is as none, so the model needs no z.
-    title_in_seed: bool = False  # Under one seed, each title gets its own noise.
+    optional_latent: bool = False  # z holds a sentence, and text can be scored without it.
     has_plan: bool = False
     title_starts_plan: bool = False  # The title's keywords are the plan's first.
     plan_inline: bool = False  # The decoder writes each keyword, just before its sentence.
     one_pass: bool = False  # The decoder runs on through sentence ends, so a story is one line.
     max_length: int = sys.maxsize  # Of a story, in tokens.
     traceable: bool = False  # It has `attention_weights`.
-    has_kv_cache: bool = False  # Its state holds every token.
-    sentence_overhead: int = 0  # If it packs a story into one sequence: tokens added to a sentence.
+    packed: bool = False  # It lays the stories of a batch end to end, and needs a `PackedShape`.
     batch_tokens: int = sys.maxsize  # The most tokens written at once, by default.
 
 
@@ -55,6 +54,19 @@ class NetworkSpec:
     def traits(self) -> Traits:
         raise NotImplementedError
 
+    def positions_of(self, title: Any, tokens: Any, sentences: Any, keywords: Any) -> Any:
+        """Those that a story takes, given its counts of tokens. It works on arrays of them too."""
+        return tokens
+
+    def with_shape(self, stories: StoryBatch, parts: int) -> StoryBatch:
+        """With the shape that packs each of so many equal parts, if the network needs one."""
+        if not self.traits.packed:
+            return stories
+        title, lines, plan = (np.asarray(x) for x in stories[:3])
+        counted = title > PAD, lines > PAD, lines[..., 0] > PAD, plan > EOS
+        positions = self.positions_of(*(x.reshape(len(x), -1).sum(1) for x in counted))
+        return stories._replace(packed=PackedShape.holding(positions.reshape(parts, -1)))
+
     def for_run(self, source: "NetworkSpec | None") -> "NetworkSpec":
         """As a run records it. Refuses a run that cannot start from `source`, or from nothing."""
         return self
@@ -67,15 +79,23 @@ class NetworkSpec:
         """With its pretrained base read from this folder or Hugging Face id."""
         raise UserError("this model has no pretrained base; leave out base.")
 
+    def base_identity(self) -> str:
+        """It changes whenever the files of a pretrained base do."""
+        return ""
+
     def pretrained_tokenizer(self) -> Tokenizer | None:
         """Without one, a model has the commonest words of its corpus."""
         return None
 
-    def frozen_params(self, precision: str, training: bool) -> Params:
+    def writing_precision(self, platform: str) -> str:
+        """The default for decoding."""
+        return "float32"
+
+    def frozen_params(self, precision: str) -> Params:
         """Weights that the network reads beside its own. They are neither trained nor saved."""
         return {}
 
-    def for_inference(self, params: Params, precision: str) -> Params:
+    def for_inference(self, params: Params, execution: Execution) -> Params:
         """Trained weights as the sampler and the scorer take them."""
         return params
 
@@ -117,8 +137,12 @@ class Network(nn.Module):
         raise NotImplementedError
 
     def text_output(self, stories: StoryBatch) -> ModelOutput:
-        """To rerank drafts by: with each z at its posterior's mean, or with none if it can."""
-        return self(stories, jnp.zeros((*stories.lines.shape[:2], self.spec.traits.latent_size)))
+        """The same with no z and no plan, where the latent is optional."""
+        raise NotImplementedError
+
+    def step_sizes(self, rows: int) -> list[int]:
+        """How many of a batch's unfinished rows to step at once. Each size is compiled."""
+        return [rows, *(rows // x for x in (2, 4, 8) if rows // x >= _FEWEST_ROWS)]
 
     def begin_plan(self, title: Int[Array, "B T"]) -> PyTree:
         raise NotImplementedError
@@ -152,6 +176,10 @@ class Network(nn.Module):
         self, story: PyTree, index: Int[Array, ""], line: Int[Array, "B T"], state: PyTree
     ) -> PyTree:
         raise NotImplementedError
+
+    def is_past_its_positions(self, state: PyTree) -> Bool[Array, " B"] | bool:
+        """Whether a row has read more tokens than the model can."""
+        return False
 
     def attention_weights(self, story: PyTree, state: PyTree, context: PyTree) -> AttentionWeights:
         """Of the step from `state`."""

@@ -10,6 +10,8 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from storyvae.nn.quantization import Quantized
+
 INIT_RANGE = 0.08
 _FEW_ROWS = 128
 
@@ -19,7 +21,11 @@ def uniform_init(key: PRNGKeyArray, shape: tuple[int, ...]) -> Float[Array, "...
     return jax.random.uniform(key, shape, jnp.float32, -INIT_RANGE, INIT_RANGE)
 
 
-def look_up(table: Float[Array, "V E"], ids: Int[Array, "..."]) -> Float[Array, "... E"]:
+def look_up(
+    table: Float[Array, "V E"] | Quantized, ids: Int[Array, "..."]
+) -> Float[Array, "... E"]:
+    if isinstance(table, Quantized):
+        return table.rows(ids)
     return jnp.take(table, ids, axis=0, mode="clip").astype(jnp.float32)
 
 

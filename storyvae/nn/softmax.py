@@ -5,7 +5,7 @@ gradient in the same pass, so the logits of a batch never exist at once.
 """
 
 import functools
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from storyvae.nn.linear import contract, matmul, storage_type, stored
+from storyvae.nn.quantization import Quantized
 from storyvae.spec.execution import Execution
 from storyvae.types import PAD, PyTree
 
@@ -23,7 +24,7 @@ OutputRows: TypeAlias = tuple[Float[Array, "N H"], Float[Array, " N"] | None]  #
 
 
 class OutputLayer(NamedTuple):
-    table: Float[Array, "V H"]
+    table: Float[Array, "V H"] | Any  # A frozen one may be `Quantized`.
     bias: Float[Array, " V"]
 
     def logits(self, states: Float[Array, "N H"], precision: str) -> Float[Array, "N V"]:
@@ -32,6 +33,11 @@ class OutputLayer(NamedTuple):
 
 class FrozenOutputLayer(OutputLayer):
     """One whose own gradient is not wanted, which spares a third of the products."""
+
+    def logits(self, states: Float[Array, "N H"], precision: str) -> Float[Array, "N V"]:
+        if isinstance(self.table, Quantized):
+            return self.table.times(states) + self.bias
+        return super().logits(states, precision)
 
 
 class SampledCandidates(NamedTuple):

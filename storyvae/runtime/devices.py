@@ -1,18 +1,21 @@
 """Spreading work over devices and hosts. This is the only file that calls `pmap`."""
 
+import contextlib
 import functools
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
+from tqdm.auto import tqdm
 
 from storyvae.errors import UserError
 from storyvae.types import PyTree
 
 AXIS = "devices"
+_TRANSIENT: dict[str, Any] = {"leave": False, "disable": None}  # Shown only to a person.
 
 
 def data_parallel(
@@ -32,9 +35,21 @@ def data_parallel(
     )
 
 
-def jit_for_model(function: Callable[..., PyTree]) -> Any:
-    """Compiles `function(model, *arrays)` for one device."""
-    return jax.jit(_in_full_float32(function), static_argnums=0)
+@functools.cache
+def sharded(function: Callable[..., PyTree], model: Hashable) -> Callable[..., PyTree]:
+    """Compiles `function(model, *shared, shard)`, and says so while it does."""
+
+    def traced(shared: tuple[PyTree, ...], shard: PyTree) -> PyTree:
+        notice = tqdm(desc="Compiling for this kind of call", bar_format="{desc}", **_TRANSIENT)
+        notices.enter_context(notice)
+        return function(model, *shared, shard)
+
+    def call(shared: tuple[PyTree, ...], shard: PyTree) -> PyTree:
+        with notices:
+            return compiled(shared, shard)
+
+    notices, compiled = contextlib.ExitStack(), data_parallel(traced, same_result=False)
+    return call
 
 
 def _in_full_float32(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
@@ -69,9 +84,14 @@ def split(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: x.reshape(count, len(x) // count, *x.shape[1:]), tree)
 
 
+def deal(tree: PyTree) -> PyTree:
+    """Deals this host's share of all the rows to its devices."""
+    return split(jax.tree.map(lambda x: x[host_share(len(x))], tree))
+
+
 def join(shards: jax.Array) -> np.ndarray:
     """The rows of every device of every host, in order."""
-    rows = np.asarray(shards).reshape(-1, *shards.shape[2:])
+    rows = np.asarray(shards).reshape(shards.shape[0] * shards.shape[1], *shards.shape[2:])
     if jax.process_count() == 1:
         return rows
     return np.asarray(multihost_utils.process_allgather(rows, tiled=True))

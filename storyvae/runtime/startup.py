@@ -5,6 +5,7 @@ import gc
 import os
 import pathlib
 import platform
+from typing import Any
 
 # glibc's names for them in the environment, with their numbers for `mallopt`.
 ALLOCATOR_SETTINGS = {
@@ -53,6 +54,13 @@ def cache_folder() -> pathlib.Path:
     return pathlib.Path(
         os.environ.get("XDG_CACHE_HOME") or pathlib.Path.home() / ".cache", "storyvae"
     )
+
+
+def disk_cache() -> Any:
+    """A `joblib.Memory`, for results that are slow to make and safe to delete."""
+    import joblib
+
+    return joblib.Memory(str(cache_folder()), verbose=0)
 
 
 def cache_compiled_programs() -> None:

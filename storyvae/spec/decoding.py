@@ -31,31 +31,42 @@ def check_kind(name: str, value: Any, kind: Any) -> None:
 
 
 def _check_kinds(spec: Any) -> None:
+    field: Any
     for field in dataclasses.fields(spec):
         if field.type in _KINDS:
-            check_kind(field.name, getattr(spec, field.name), field.type)
+            check_kind(field.name, value := getattr(spec, field.name), field.type)
+            object.__setattr__(spec, field.name, field.type(value))  # NumPy's are not hashable.
+
+
+def _option(default: Any, help: str) -> Any:
+    """A field that is also a flag of `generate`, a keyword in Python and a field of a config."""
+    return dataclasses.field(default=default, metadata={"help": help})
+
+
+def options_of(spec: Any) -> dict[str, dataclasses.Field[Any]]:
+    return {field.name: field for field in dataclasses.fields(spec) if field.metadata}
 
 
 @dataclasses.dataclass(frozen=True)
 class Decoding:
     """How words are chosen. The defaults are the papers' presets: z from the prior, then greedy."""
 
-    temperature: float = 0.0  # 0: the likeliest word.
-    top_k: int = 0  # 0: off.
-    top_p: float = 1.0  # 1: off.
-    latent_temperature: float = 1.0  # Scales the prior's deviation. 0: its mean.
-    block_ngrams: int = 0  # No run of this many tokens occurs twice in a story. 0: off.
-    min_tokens: int = 1  # In a sentence.
-    max_tokens: int = 31
-    beam_size: int = 1
-    plan_temperature: float = 0.0
-    sentences: int = 0  # 0: as many as in training, or until an open-ended story ends.
-    rarity: float = 0.0  # A bonus for rare words that the story does not hold yet.
-    plan_rarity: float = 0.0
-    stop_penalty: float = 0.0
-    name_temperature: float = 0.0  # 0: a new name is chosen like any other word.
-    best_of: int = 1  # Drafts of each story, which are reranked.
-    first_temperature: float = 0.0  # 0: a story's first word is chosen like any other.
+    temperature: float = _option(0.0, "0 takes the likeliest word; above 0 samples.")
+    top_k: int = _option(0, "Sample among this many likeliest words. 0: all.")
+    top_p: float = _option(1.0, "Sample among the likeliest words that hold this probability.")
+    latent_temperature: float = _option(1.0, "Scales the spread of z. 0 takes the prior's mean.")
+    block_ngrams: int = _option(0, "Never repeat a run of this many words in a story. 0: off.")
+    min_tokens: int = _option(1, "The fewest tokens in a sentence.")
+    max_tokens: int = _option(31, "The most tokens in a sentence.")
+    beam_size: int = _option(1, "Search this many beams for each sentence. 1: off.")
+    plan_temperature: float = _option(0.0, "0 takes the likeliest keyword; above 0 samples.")
+    sentences: int = _option(0, "Write exactly this many sentences. 0: as in training.")
+    rarity: float = _option(0.0, "Favours rare words that the story does not hold yet. 0: off.")
+    plan_rarity: float = _option(0.0, "Favours rare keywords. 0: off.")
+    stop_penalty: float = _option(0.0, "Nats against ending a sentence. 0: off.")
+    name_temperature: float = _option(0.0, "For each new name. 0: as for any other word.")
+    best_of: int = _option(1, "Write this many drafts of each story, and keep the best.")
+    first_temperature: float = _option(0.0, "For a story's first word. 0: as for any other.")
 
     def __post_init__(self) -> None:
         _check_kinds(self)
@@ -131,14 +142,14 @@ class Request:
     """What to write for each title."""
 
     decoding: Decoding = Decoding()
-    seed: int = 0
-    samples: int = 1
-    batch_size: int | None = None  # Stories written at once, over all devices. None: the model's.
-    opening: str = ""  # Sentences that each story starts with.
-    keywords: tuple[str, ...] = ()  # For the sentences after them.
-    ending: str = ""  # Each story's last sentence.
-    plan: bool = True  # False: a model that can write without keywords does.
-    fill: str = ""  # A whole story, with underscores for each sentence to write.
+    seed: int = _option(0, "The seed of z and of sampling.")
+    samples: int = _option(1, "Stories for each title.")
+    batch_size: int | None = None  # Drafts written at once, over all devices. None: the model's.
+    opening: str = _option("", "Sentences for each story to go on from.")
+    keywords: tuple[str, ...] = _option((), "A word for each sentence. The planner fills blanks.")
+    ending: str = _option("", "A sentence for each story to end with.")
+    plan: bool = _option(True, "--noplan makes a pretrained model write no keywords.")
+    fill: str = _option("", "A story with ___ for each sentence to write.")
     mood: tuple[float, ...] = ()  # A direction, along which the z of the last sentences moves.
 
     def __post_init__(self) -> None:
@@ -151,13 +162,8 @@ class Request:
             check_kind("batch_size", self.batch_size, int)
             check_range(self, "", "batch_size", 1, MAX_STORIES_AT_ONCE)
 
-    def fingerprint(self) -> str:
-        """Of what decides the stories. Later fields count only if set, so older jobs resume."""
-        text = repr(dataclasses.replace(self, batch_size=1))
-        return (
-            text.replace(", first_temperature=0.0)", ")")
-            .replace(", best_of=1)", ")")
-            .replace(", fill='', mood=())", ")")
-            .replace(", plan=True)", ")")
-            .replace(", ending='')", ")")
-        )
+
+def mood_amount_of(mood: Any, amount: Any) -> Any:
+    if mood is None and amount is not None:
+        raise UserError("mood_amount does nothing without a mood; name one, or leave it out.")
+    return 1.0 if amount is None else amount

@@ -4,14 +4,15 @@ import dataclasses
 
 from storyvae.spec.checks import check_choice, check_range
 
-PRECISIONS = ("float32", "bfloat16")
+PRECISIONS = ("float32", "bfloat16", "int8")
 
 
 @dataclasses.dataclass(frozen=True)
 class Execution:
-    """How the function is computed. Apart from `precision`, these change speed alone."""
+    """How the function is computed. Apart from the first two, these change speed alone."""
 
     precision: str = "float32"
+    int8: bool = False  # A frozen base and its products are rounded to 8 bits. It cannot train.
     block_rows: int = 0  # Rows a recurrence steps at once, skipping padding. 0: one plain scan.
     unroll: int = 1  # Of the plain scan.
     softmax_rows: int = 0  # Tokens the output layer scores at once. 0: one plain softmax.
@@ -19,11 +20,16 @@ class Execution:
     steps_per_dispatch: int = 1
     static_shapes: bool = False  # The output layer scores the padding too, and every word.
     kv_block: int = 0  # Positions of a key-value cache that attention reads at once. 0: all.
+    decoder_rows: int = 0  # Tokens that a pretrained decoder writes at once. 0: the whole batch.
 
     def __post_init__(self) -> None:
-        check_choice(self, "", "precision", *PRECISIONS)
+        check_choice(self, "", "precision", *PRECISIONS[:2])
         check_range(self, "execution.", "block_rows softmax_rows", 0)
         check_range(self, "execution.", "unroll softmax_words steps_per_dispatch", 1)
+
+    @property
+    def kv_precision(self) -> str:
+        return "bfloat16" if self.int8 else self.precision
 
     @classmethod
     def for_platform(cls, platform: str, precision: str = "float32") -> "Execution":
@@ -32,5 +38,5 @@ class Execution:
         On a GPU, a loop whose length is data also waits for the host at every turn.
         """
         if platform == "cpu":
-            return cls(precision, block_rows=80, softmax_rows=512, kv_block=16)
+            return cls(precision, block_rows=80, softmax_rows=512, kv_block=16, decoder_rows=50)
         return cls(precision, unroll=4, softmax_rows=2048, softmax_words=32768, static_shapes=True)

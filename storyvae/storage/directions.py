@@ -20,7 +20,7 @@ class Directions:
         """One of the model's own, by its name, or the one in a file."""
         own = {path.stem.lower(): path for path in self._paths()}
         path = own.get(str(name).strip().lower()) or epath.Path(os.path.expanduser(name))
-        if not path.exists():
+        if not os.path.isfile(path):
             names = "".join(f"{x}, " for x in sorted(own))
             raise UserError(
                 f"this model has no direction {str(name)!r}; give {names}{'or ' * bool(own)}a file "

@@ -29,6 +29,17 @@ def _run_2(record: Record) -> Record:
     return record | unknown | {"precision": train.pop("precision"), "train": train}
 
 
+def _scores_2(record: Record) -> Record:
+    """A pretrained CVAE's plain likelihood stood under the names of both of its bounds."""
+    scores = record["scores"]
+    if scores.get("kl", 0) > 1 and scores["perplexity"] == scores["perplexity_bound"]:
+        for figures in (scores, record["draws"]):
+            figures.pop("perplexity_bound", None)
+            if "perplexity" in figures:
+                figures["text_perplexity"] = figures.pop("perplexity")
+    return record
+
+
 # A run of format 1 names no preset, so its model must be the preset's, but for these fields.
 CHANGED_IN_PRESETS = {"model.title_in_cache"}
 
@@ -37,7 +48,8 @@ MIGRATIONS: dict[str, list[Callable[[Record], Record]]] = {
     "corpus": [lambda record: record | {"has_text": False}],
     "model": [_model_2, _model_3],
     "run": [_run_2],
-    **{kind: [] for kind in ("vocabulary", "checkpoint", "stories", "scores", "sheets")},
+    "scores": [_scores_2],
+    **{kind: [] for kind in ("vocabulary", "checkpoint", "stories", "sheets")},
     **{kind: [] for kind in ("direction", "job", "sweep")},
 }
 VERSIONS = {kind: len(steps) + 1 for kind, steps in MIGRATIONS.items()}

@@ -1,8 +1,9 @@
 """Batches for the compiled steps. Each host builds only the rows of its own devices.
 
 A batch is a pure function of the seed and the step. Stories with equal counts of sentences share
-one shape. Open-ended ones go by length into at most four, each half as long as the one before.
-Where a network packs a story into one sequence, the four lengths are quantiles.
+one shape. Others go by length into at most four, each half as long as the one before.
+Where a network packs stories end to end, each batch mixes short and long ones, so that all are
+about as full. Absent stories fill a batch that does not divide over the devices.
 """
 
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ from jaxtyping import Int
 
 from storyvae.data.corpus import Split, shuffled, stories_of_step
 from storyvae.errors import UserError
-from storyvae.models.batch import SequenceLength, StoryBatch, arrange, padded
+from storyvae.models.batch import PackedShape, StoryBatch, arrange, padded
 from storyvae.runtime import devices
 from storyvae.spec.training import TrainSpec
 from storyvae.storage.model_folder import Description
@@ -21,7 +22,6 @@ from storyvae.training.step import Batch
 from storyvae.types import EOS, PAD
 
 _SHAPES = 4
-_PACKED_QUANTILES = 0.35, 0.7, 0.95, 1
 _STEPS_SORTED_TOGETHER = 32
 
 
@@ -31,32 +31,26 @@ class DataLoader:
     def __init__(
         self, split: Split, ids: Int[np.ndarray, " ids"], model: Description, spec: TrainSpec
     ) -> None:
-        parts = jax.device_count() * spec.accumulate
-        if spec.batch_size % parts:
-            times = f" x train.accumulate {spec.accumulate}" if spec.accumulate > 1 else ""
-            raise UserError(
-                f"train.batch_size {spec.batch_size} does not divide over {jax.device_count()} "
-                f"devices{times}; use a multiple of {parts}, such as "
-                f"{-(-spec.batch_size // parts) * parts}."
-            )
+        self._parts = jax.device_count() * spec.accumulate
         self._split, self._ids, self._spec, self._model = split, ids, spec, model
         traits = model.spec.traits
         starts, ending = np.asarray(split.story_starts), model.spec.open_ended
         sentences = np.diff(starts) - 1 + ending
         tokens = split.line_starts[starts[1:]] - split.line_starts[starts[:-1] + 1] + ending
-        if tokens.max() > traits.max_length:
+        titles = split.line_starts[starts[:-1] + 1] - split.line_starts[starts[:-1]]
+        self._positions = model.spec.positions_of(
+            titles, tokens, sentences, sentences * traits.has_plan
+        )
+        if self._positions.max() > traits.max_length:
             raise UserError(
-                f"the longest story has {tokens.max()} tokens and model.positions is "
-                f"{traits.max_length}; raise it, or prepare shorter stories."
+                f"the longest story needs {self._positions.max():,} positions, and the model has "
+                f"{traits.max_length:,}; prepare shorter stories, or choose a model with more."
             )
-        lengths = tokens if traits.one_pass else sentences
-        bounds = np.unique(-(-lengths.max() // 2 ** np.arange(_SHAPES if ending else 1)))
-        if traits.sentence_overhead:
-            lengths = (
-                np.diff(split.line_starts[starts]) + ending + traits.sentence_overhead * sentences
-            )
-            bounds = np.unique(np.quantile(lengths, _PACKED_QUANTILES, method="higher"))
-        self._bounds = bounds
+        lengths, shapes = (
+            tokens if traits.one_pass else sentences,
+            _SHAPES if np.ptp(sentences) else 1,
+        )
+        bounds = np.unique(-(-lengths.max() // 2 ** np.arange(1 if traits.packed else shapes)))
         self._bucket = np.searchsorted(bounds, lengths)
         # For each bucket: its sentences, and the tokens of its whole stories.
         self._shapes = [
@@ -67,33 +61,48 @@ class DataLoader:
 
     def training(self, step: int, steps: int = 1, width: int = 1, stop: bool = False) -> Batch:
         """The batch that takes `steps` steps from `step`, in a dispatch of `width` steps."""
-        size = self._spec.batch_size
-        rows = np.arange(size, dtype=np.int32)[devices.host_share(size)]
         chosen = np.stack([self.stories_of(step + k) for k in range(width)])
-        each = (self._arranged(own, self._bucket[chosen].max()) for own in chosen[:, rows])
-        stories = jax.tree.map(lambda *x: np.stack(x, 1), *each)
-        fields = stories, rows, np.full_like(rows, steps), np.full(len(rows), stop)
-        return Batch(*devices.split(fields))
+        each = [self._dealt(own, self._bucket[chosen].max(), self._parts) for own in chosen]
+        if shapes := [x.packed for x, _ in each if x.packed]:
+            shape = PackedShape(max(x.total for x in shapes), max(x.longest for x in shapes))
+            each = [(x._replace(packed=shape), rows) for x, rows in each]
+        stories, rows = jax.tree.map(lambda *x: np.stack(x, 2), *(x for x, _ in each)), each[0][1]
+        return Batch(stories, rows, np.full_like(rows, steps), np.full(rows.shape, stop))  # type: ignore[arg-type]
 
     def stories_of(self, step: int) -> Int[np.ndarray, " B"]:
         """The stories of one step, over all hosts."""
-        size, seed = self._spec.batch_size, self._spec.seed
-        if len(self._shapes) == 1:
+        size, seed, packed = self._spec.batch_size, self._spec.seed, self._model.spec.traits.packed
+        if len(self._shapes) == 1 and not packed:
             return stories_of_step(step, size, self._split.size, seed)
         steps = min(_STEPS_SORTED_TOGETHER, max(1, self._split.size // size))
         window, place = divmod(step, steps)
         pool = stories_of_step(window, steps * size, self._split.size, seed)
+        if packed:  # The shortest goes with the longest, and so on inwards.
+            pool = pool[np.argsort(self._positions[pool], stable=True)]
+            pool = np.stack([pool, pool[::-1]], 1).ravel()[: len(pool)]
         batches = pool[np.argsort(self._bucket[pool], stable=True)].reshape(steps, size)
         return batches[shuffled(steps, seed, window)[place]]
 
     def in_order(self) -> Iterator[tuple[StoryBatch, Int[np.ndarray, "D B"]]]:
         """Every story once, with its index, shortest first. Absent stories fill the last batch."""
-        size, count = self._spec.batch_size // self._spec.accumulate, self._split.size
+        size, count = -(-self._spec.batch_size // self._spec.accumulate), self._split.size
         order = np.argsort(self._bucket, stable=True)
         order = np.pad(order, (0, -count % size), constant_values=count).astype(np.int32)
         for chosen in order.reshape(-1, size):
-            rows, bucket = chosen[devices.host_share(size)], self._bucket[chosen[chosen < count]]
-            yield devices.split((self._arranged(rows, bucket.max()), rows))
+            bucket = self._bucket[chosen[chosen < count]].max()
+            stories, rows = self._dealt(chosen, bucket, jax.device_count())
+            yield stories, chosen.take(rows, mode="clip")
+
+    def _dealt(
+        self, stories: Int[np.ndarray, " B"], bucket: int, parts: int
+    ) -> tuple[StoryBatch, Int[np.ndarray, "D _"]]:
+        """The stories of this host's devices, and their places among `stories`."""
+        stories = np.pad(stories, (0, -len(stories) % parts), constant_values=self._split.size)
+        spec, rows = self._model.spec, np.arange(len(stories), dtype=np.int32)
+        if spec.traits.packed:  # Every host's stories decide the shape.
+            return devices.deal((spec.with_shape(self._arranged(stories, bucket), parts), rows))
+        rows = rows[devices.host_share(len(rows))]
+        return devices.split((self._arranged(stories[rows], bucket), rows))
 
     def _arranged(self, stories: Int[np.ndarray, " B"], bucket: int) -> StoryBatch:
         (sentences, tokens), (spec, tokenizer, *_) = self._shapes[bucket], self._model
@@ -104,6 +113,4 @@ class DataLoader:
             title, *rest = [line[: line.index(EOS) + 1] for line in story if line[0] != PAD] or [[]]
             plans.append(tokenizer.keywords(title, rest))
         plan = padded(plans, len(lines), sentences, tokenizer.keyword_length)
-        batch = arrange(lines, plan, spec.open_ended, tokens * spec.traits.one_pass)
-        length = SequenceLength(int(self._bounds[bucket]))
-        return batch._replace(length=length) if spec.traits.sentence_overhead else batch
+        return arrange(lines, plan, spec.open_ended, tokens * spec.traits.one_pass)

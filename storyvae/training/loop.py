@@ -63,7 +63,7 @@ class Trainer:
         self._train = DataLoader(*train, description, spec)
         first = valid[0].first(spec.validation_stories or valid[0].size)
         self._validate = Validator(self._model, DataLoader(first, valid[1], description, spec))
-        self._frozen = description.spec.frozen_params(execution.precision, training=True)
+        self._frozen = description.spec.frozen_params(execution.precision)
         self._unknown = np.mean(train[1][train[0].tokens[:1_000_000]] == UNK)
         self._log: RunLog | None = None
         self._signal, self._saved_at, self._is_compiled = 0, 0.0, False

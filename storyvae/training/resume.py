@@ -8,13 +8,14 @@ from etils import epath
 from storyvae.data.corpus import Corpus
 from storyvae.errors import UserError
 from storyvae.spec.training import ADJUSTABLE
-from storyvae.storage.model_folder import Description
+from storyvae.storage.checkpoints import checksum
+from storyvae.storage.model_folder import Description, SavedModel
 from storyvae.storage.records import read_record
 from storyvae.storage.workdir import Run
 
 
 def resume(
-    folder: epath.Path, run: Run, corpus: Corpus, init_from: str, chosen: dict[str, Any]
+    folder: epath.Path, run: Run, corpus: Corpus, source: SavedModel | None, chosen: dict[str, Any]
 ) -> tuple[Description, Run]:
     """Applies the part of the config that the user has `chosen`, or refuses it as another run."""
 
@@ -34,6 +35,7 @@ def resume(
     text = corpus.text_fingerprint(held.tokenizer)
     if run.data != corpus.fingerprint or run.text not in (None, text):
         raise UserError(f"{folder} was trained on other data; use that, or a new --workdir.")
+    init_from = f"{checksum(source.params):08x}" if source else ""
     if init_from and run.init_from not in (None, init_from):
         raise UserError(
             f"{folder} did not start from those weights; leave out --init_from to resume it, or "

@@ -13,7 +13,9 @@ from storyvae.models.interface import NetworkSpec
 from storyvae.models.registry import param_shapes
 from storyvae.spec.checks import MAX_LINE_TOKENS
 from storyvae.spec.decoding import Decoding
+from storyvae.storage.checkpoints import checksum
 from storyvae.storage.model_folder import Description, SavedModel
+from storyvae.storage.workdir import Run
 from storyvae.text.tokenizers.words import WordTokenizer
 from storyvae.text.vocabulary import SPECIALS, Vocabulary
 from storyvae.types import UNK, Params
@@ -47,7 +49,7 @@ def describe(
     limit = _max_tokens(corpus.tokenized("train", tokenizer)[0])
     if source:
         _check_fit(dataclasses.replace(spec, vocab_size=source.description.spec.vocab_size), source)
-        decoding = source.description.decoding.changed(**options)
+        decoding = source.description.decoding.changed(None, **options)
         limit = max(limit, decoding.max_tokens)
     decoding = decoding.changed(max_tokens=options.get("max_tokens", limit))
     varied = tuple(counts) if max(counts) < sum(counts) else ()
@@ -95,3 +97,17 @@ def _check_fit(spec: NetworkSpec, source: SavedModel) -> None:
         raise UserError(f"--init_from has other sizes ({changes}); use its preset and scale.")
     if changes:
         _LOG.warning("--init_from differs from this config: it has %s.", changes)
+
+
+def new_run(
+    config: Any, specs: Any, chosen: dict[str, Any], corpus: Corpus, source: SavedModel | None
+) -> tuple[Description, Run]:
+    """What a workdir records of a config's `specs`, of which the user has `chosen` some fields."""
+    description = describe(specs.model, specs.decoding, corpus, source, **chosen["decoding"])
+    train, has_trained_latent = specs.train, source and source.description.spec.traits.latent_size
+    if has_trained_latent and not chosen["train"].keys() & {"kl_anneal_fraction", "kl_cycles"}:
+        train = dataclasses.replace(train, kl_anneal_fraction=0.0)
+    data = corpus.fingerprint, corpus.text_fingerprint(description.tokenizer)
+    weights = f"{checksum(source.params):08x}" if source else ""
+    preset = config.get("preset", "")
+    return description, Run(train, config.precision, train.steps, *data, weights, preset)

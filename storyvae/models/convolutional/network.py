@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int, Key
+from jaxtyping import Array, Bool, Float, Int, Key
 
 from storyvae.models.batch import StoryBatch, decoder_inputs
 from storyvae.models.convolutional.layers import ConvSeq2Seq, Fusion, LayerCache
@@ -105,6 +105,9 @@ class Hierarchical(Network):
             )
         logits = self.output.logits(self._fuse(*features), self.execution.precision)
         return ConvDecoderState(state.position + moves, tuple(caches)), logits
+
+    def is_past_its_positions(self, state: ConvDecoderState) -> Bool[Array, " B"]:
+        return state.position > self.spec.positions
 
     def _networks(self) -> list[ConvSeq2Seq]:
         return [self.first, self.second] if self.spec.fusion else [self.first]

@@ -8,6 +8,7 @@ from storyvae.errors import UserError
 from storyvae.models import priors
 from storyvae.models.interface import NetworkSpec, Traits
 from storyvae.spec.checks import check_choice, check_range
+from storyvae.spec.execution import Execution
 from storyvae.types import Params
 
 
@@ -41,9 +42,9 @@ class RecurrentSpec(NetworkSpec):
             traceable=True,
         )
 
-    def for_inference(self, params: Params, precision: str) -> Params:
+    def for_inference(self, params: Params, execution: Execution) -> Params:
         """Rounds each matrix once, where the sampler would round it for every word."""
-        return jax.tree.map(lambda x: x.astype(precision) if x.ndim == 2 else x, params)
+        return jax.tree.map(lambda x: x.astype(execution.precision) if x.ndim == 2 else x, params)
 
     def __post_init__(self) -> None:
         check_range(self, "model.", "vocab_size", 5)

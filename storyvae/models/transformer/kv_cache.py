@@ -12,53 +12,62 @@ from storyvae.spec.execution import Execution
 
 
 class KeysAndValues(NamedTuple):
-    keys: Shaped[Array, "B kv_heads M D"]
-    values: Shaped[Array, "B kv_heads M D"]
+    """A row for each story. Where `rows` is None, token i belongs to story i."""
+
+    keys: Shaped[Array, "B blocks kv_heads D block"]  # Both lie as their products read them.
+    values: Shaped[Array, "B blocks kv_heads block D"]
 
     @classmethod
     def empty(cls, shape: tuple[int, int, int, int], execution: Execution) -> "KeysAndValues":
-        (rows, heads, length, size), block = shape, execution.kv_block or 1
-        kind = storage_type(execution.precision)
-        return cls(*[jnp.zeros((rows, heads, -(-length // block) * block, size), kind)] * 2)
+        rows, heads, length, size = shape
+        block, kind = execution.kv_block or length, storage_type(execution.kv_precision)
+        start = rows, -(-length // block), heads
+        return cls(jnp.zeros((*start, size, block), kind), jnp.zeros((*start, block, size), kind))
 
-    def with_token(
+    @property
+    def length(self) -> int:
+        return self.keys.shape[1] * self.keys.shape[4]
+
+    def with_tokens(
         self,
-        position: Int[Array, " B"],
-        new: tuple[Float[Array, "B kv_heads D"], ...],
-        precision: str,
+        new: tuple[Float[Array, "N kv_heads D"], ...],
+        positions: Int[Array, " N"],
+        rows: Int[Array, " N"] | None,
+        execution: Execution,
     ) -> "KeysAndValues":
-        at = jnp.arange(len(position)), slice(None), position
-        pairs = zip(self, new, strict=True)
-        return KeysAndValues(*(old.at[at].set(stored(x, precision)) for old, x in pairs))
+        keys, values = (stored(x, execution.kv_precision) for x in new)
+        rows = jnp.arange(len(positions)) if rows is None else rows
+        block, place = jnp.divmod(positions, self.keys.shape[4])
+        return KeysAndValues(
+            self.keys.at[rows, block, :, :, place].set(keys, mode="drop"),
+            self.values.at[rows, block, :, place].set(values, mode="drop"),
+        )
 
     def attend(
         self,
-        queries: Float[Array, "B kv_heads G D"],
-        position: Int[Array, " B"],
-        execution: Execution,
-    ) -> Float[Array, "B kv_heads G D"]:
-        """To the tokens up to `position`, a block at a time, so unused blocks are never read."""
-        block = execution.kv_block or self.keys.shape[2]
+        queries: Float[Array, "N heads D"],
+        positions: Int[Array, " N"],
+        rows: Int[Array, " N"] | None,
+    ) -> Float[Array, "N heads D"]:
+        """To each story's tokens so far, a block at a time, so unused blocks are never read."""
+        _, blocks, heads, size, block = self.keys.shape
+        grouped = queries.reshape(len(queries), heads, -1, size) * size**-0.5
 
-        def add_block(
-            i: Array | int, sums: tuple[Array, Array, Array]
-        ) -> tuple[Array, Array, Array]:
-            keys, values = (
-                lax.dynamic_slice_in_dim(x, i * block, block, 2)
-                .view(execution.precision)
-                .astype("float32")
-                for x in self
-            )
-            seen = i * block + jnp.arange(block) <= position[:, None, None, None]
-            scores = jnp.where(seen, jnp.einsum("bhgd,bhmd->bhgm", queries, keys), NEVER)
-            old_peak, total, read = sums
+        def block_of(x: Array, i: Array | int) -> Float[Array, "N kv_heads _ _"]:
+            x = x[:, i] if rows is None else x.at[rows, i].get(mode="clip")
+            return (x.astype("uint32") << 16).view("float32") if x.dtype == "uint16" else x
+
+        def add_block(i: Array | int, sums: tuple[Array, ...]) -> tuple[Array, ...]:
+            seen = i * block + jnp.arange(block) <= positions[:, None, None, None]
+            scores = jnp.einsum("nhgd,nhdm->nhgm", grouped, block_of(self.keys, i))
+            scores, (old_peak, total, read) = jnp.where(seen, scores, NEVER), sums
             peak = jnp.maximum(old_peak, scores.max(-1, keepdims=True))
             odds, decay = jnp.exp(scores - peak), jnp.exp(old_peak - peak)
-            read = decay * read + jnp.einsum("bhgm,bhmd->bhgd", odds, values)
+            read = decay * read + jnp.einsum("nhgm,nhmd->nhgd", odds, block_of(self.values, i))
             return peak, decay * total + odds.sum(-1, keepdims=True), read
 
-        zeros = jnp.zeros_like(queries)
-        start = zeros[..., :1] + NEVER, zeros[..., :1], zeros
-        blocks = position.max() // block + 1 if execution.kv_block else 1
-        _, total, read = lax.fori_loop(0, blocks, add_block, start)
-        return read / total
+        zeros = jnp.zeros_like(grouped)
+        start: tuple[Array, ...] = zeros[..., :1] + NEVER, zeros[..., :1], zeros
+        used = jnp.minimum(positions.max() // block + 1, blocks) if blocks > 1 else 1
+        _, total, read = lax.fori_loop(0, used, add_block, start)
+        return (read / total).reshape(queries.shape)

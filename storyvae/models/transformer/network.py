@@ -5,21 +5,29 @@ prior reads the hidden state just before the sentence, so one causal pass gives 
 every token's loss. z acts on its keyword and sentence, as `residual.py` describes.
 """
 
-from typing import NamedTuple
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
-from storyvae.models.batch import StoryBatch, flatten_rows, lengths_of, with_eos, without_eos
+from storyvae.models.batch import (
+    PackedShape,
+    StoryBatch,
+    flatten_rows,
+    lengths_of,
+    with_eos,
+    without_eos,
+)
 from storyvae.models.interface import Logits, ModelOutput, Network
 from storyvae.models.parts.cache import Cache, push
 from storyvae.models.parts.latent import Latent, LatentInput
-from storyvae.models.transformer import llama, residual
-from storyvae.models.transformer.base import read_llama_config
-from storyvae.models.transformer.kv_cache import KeysAndValues
+from storyvae.models.transformer import residual, weights
+from storyvae.models.transformer.decoder import DecoderConfig, decode
 from storyvae.models.transformer.sequence import NO_MARKER, Fields, header, marker_of, whole_story
 from storyvae.models.transformer.spec import TransformerSpec
 from storyvae.nn.attention import Memory
@@ -28,6 +36,7 @@ from storyvae.nn.dropout import Dropout, HashedDropout
 from storyvae.nn.gaussian import Gaussian
 from storyvae.nn.linear import Dense, look_up
 from storyvae.nn.pointer import OutputFeatures
+from storyvae.nn.rows import InPlace
 from storyvae.nn.softmax import FrozenOutputLayer
 from storyvae.types import EOS, PAD, Params
 
@@ -38,7 +47,7 @@ _GAIN_RATE = 20  # So that a short run at LoRA's learning rate can settle z's ga
 class TransformerState(NamedTuple):
     """What the sampler carries from token to token, and from sentence to sentence."""
 
-    kv_cache: list[KeysAndValues]
+    kv_cache: InPlace
     position: Int[Array, " B"]
     hidden: Float[Array, "B H"]  # At the last token read.
     counts: Int[Array, " B"]  # Of sentences in the story.
@@ -55,7 +64,7 @@ class TransformerContext(NamedTuple):
 class Lora(nn.Module):
     """The low-rank factors of every layer's matrices. Together they start at zero."""
 
-    config: llama.LlamaConfig
+    config: DecoderConfig
     rank: int
 
     @nn.compact
@@ -66,7 +75,7 @@ class Lora(nn.Module):
             a = self.param(f"{name}_a", scaled_init(1.0, inputs), (layers, inputs, self.rank))
             b = self.param(f"{name}_b", nn.zeros, (layers, self.rank, outputs))
             factors |= {f"{name}_a": a, f"{name}_b": b}
-        return llama.scaled(factors)
+        return weights.scaled(factors)
 
 
 class TransformerNetwork(Network):
@@ -74,13 +83,13 @@ class TransformerNetwork(Network):
 
     def setup(self) -> None:
         spec, precision = self.spec, self.execution.precision
-        self.config = config = read_llama_config(spec.base)
+        self.config = config = spec.opened_base.config
         self.lora = Lora(config, spec.lora_rank)
         self.markers = self.param("markers", nn.initializers.normal(0.5), (NO_MARKER, config.size))
         self.latent = Latent(
             spec.latent_size, spec.prior, spec.prior_size, spec.bag_size, precision
         )
-        self.is_residual = spec.traits.residual_latent
+        self.is_residual = spec.residual_size > 0
         if self.is_residual:
             self.z_gain = self.param("z_gain", nn.zeros, (spec.latent_size,))
         self.z_to_states = Dense(2 * config.size, precision, nn.zeros)
@@ -110,24 +119,30 @@ class TransformerNetwork(Network):
     def _force(
         self, fields: Fields, noise: Float[Array, "B S Z"], dropout: Dropout | None = None
     ) -> ModelOutput:
-        stories, rows, base = fields.stories, jnp.arange(len(noise))[:, None], self._base
+        stories, base = fields.stories, self._base
         (z, posterior), has_z = self._infer(stories.lines, noise), fields.has_latent[:, None, None]
         z_in, z_out = self._project(z * has_z)
 
-        tokens, ids, positions = whole_story(self._prefix, fields, self.spec.open_ended, dropout)
+        sequences, ids, places = whole_story(
+            self.spec.prefix, fields, self.spec.open_ended, dropout
+        )
+        size = stories.packed or PackedShape(sequences.ids.size, sequences.ids.shape[1])
+        tokens, positions, segment_ids = sequences.packed(size.total)
         inputs = self._embed(tokens.ids, tokens.markers)
-        inputs += jnp.pad(z_in, ((0, 0), (1, 0), (0, 0)))[rows, tokens.sentences]
-        if dropout:
-            inputs = HashedDropout.from_keys(dropout.units, dropout.stream(1))(inputs)
-        lora = self._lora()
-        hidden = inputs  # Making the first weights needs shapes alone, so it does without the base.
-        if not self.is_initializing():
-            hidden = llama.forward(self.config, self.execution.precision, base, lora, inputs)
+        inputs += jnp.pad(z_in, ((0, 0), (1, 0), (0, 0)))[segment_ids, tokens.sentences]
+        if dropout and dropout.units:
+            masks = HashedDropout.from_keys(dropout.units, dropout.stream(1))
+            inputs *= masks(jnp.ones((len(z), size.longest, self.config.size)))[
+                segment_ids, positions
+            ]
+        hidden, decoder = inputs, self._decoder()
+        if not self.is_initializing():  # Making the first weights needs shapes alone.
+            hidden, _ = decoder(inputs, positions, segment_ids, shape=(len(z), size.longest))
 
         latent = None
         if posterior:
             # The prior and the bag of words read the decoder, and do not train it.
-            c = _normalized(lax.stop_gradient(hidden[rows, positions[..., 0] - 1]))
+            c = _normalized(lax.stop_gradient(hidden[places[..., 0] - 1]))
             zipf = self._output._replace(
                 bias=base["bias"] - jnp.log1p(jnp.arange(self.spec.vocab_size))
             )
@@ -136,7 +151,7 @@ class TransformerNetwork(Network):
                 bag=OutputFeatures(zipf, self.bag_to_states(latent.bag.states))
             )
 
-        states = hidden[rows[..., None], positions] + z_out[:, :, None]
+        states = hidden[places] + z_out[:, :, None]
         if latent and self.is_residual:
             offset = z - lax.stop_gradient(latent.prior.mean)
             bias = self._bias(residual.remaining_at_each(offset, ids, self._token_vectors(ids)))
@@ -172,27 +187,34 @@ class TransformerNetwork(Network):
 
     # Sampling.
 
+    def step_sizes(self, rows: int) -> list[int]:
+        size = min(rows, self.execution.decoder_rows or rows)
+        return [size, *(x for x in (size // 3, size // 12) if x >= 4)]
+
     def begin_story(self, given: StoryBatch, max_length: int) -> TransformerState:
-        (rows, count, _), config, firsts = given.lines.shape, self.config, given.lines[..., 0]
-        counts = (firsts != EOS).sum(1)
+        """The titles, and any given endings, are packed and read a block of tokens at a time."""
+        (rows, count, _), decoder = given.lines.shape, self._decoder()
+        counts = (given.lines[..., 0] != EOS).sum(1)
         ending = given.lines[jnp.arange(rows), counts - 1] * (not self.spec.open_ended)
-        tokens = header(self._prefix, given.title, ending)
-        tokens = tokens.compact(width := tokens.ids.shape[1])
-        length = width + max_length + count * (1 + given.plan.shape[2] * self.spec.plan)
-        state = TransformerState(
-            llama.empty_kv_cache(config, rows, length, self.execution),
-            jnp.zeros(rows, jnp.int32),
-            jnp.zeros((rows, config.size)),
-            counts,
-            self._first_queue(given.title),
-            jnp.zeros((rows, self.spec.latent_size)),
+        headers = header(self.spec.prefix, given.title, ending)
+        lengths, block = (
+            lengths_of(headers.ids),
+            min(8 * rows, self.execution.decoder_rows or 2**12),
         )
-        inputs, lora = self._embed(tokens.ids, tokens.markers), self._lora()
+        tokens, positions, segment_ids = headers.packed(-(-headers.ids.size // block) * block)
+        blocks = self._embed(tokens.ids, tokens.markers), positions, segment_ids
 
-        def prefill(t: Array, state: TransformerState) -> TransformerState:
-            return self._read(state, inputs[:, t], tokens.ids[:, t], lora)
+        def prefill(i: Array, carry: tuple[Array, Any]) -> tuple[Array, Any]:
+            x, at, row = (lax.dynamic_slice_in_dim(x, i * block, block) for x in blocks)
+            hidden, kv_cache = decoder(x, at, row, carry[1])
+            return carry[0].at[jnp.where(at == lengths[row] - 1, row, rows)].set(hidden), kv_cache
 
-        return lax.fori_loop(0, lengths_of(tokens.ids).max(), prefill, state)
+        length = headers.ids.shape[1] + max_length + count * (1 + given.plan.shape[2])
+        empty = self.config.empty_cache(rows, min(length, self.config.positions), self.execution)
+        start = jnp.zeros((rows, self.config.size)), empty
+        hidden, kv_cache = lax.fori_loop(0, -(-lengths.sum() // block), prefill, start)
+        queue, remaining = self._first_queue(given.title), jnp.zeros((rows, self.spec.latent_size))
+        return TransformerState(InPlace(kv_cache), lengths, hidden, counts, queue, remaining)
 
     def begin_sentence(
         self, story: TransformerState, index: Int[Array, ""], latent: LatentInput
@@ -211,7 +233,14 @@ class TransformerNetwork(Network):
     ) -> tuple[TransformerState, Logits]:
         inputs = self._embed(token, jnp.where(token == EOS, context.marker, NO_MARKER))
         z_in, z_out = self._project(context.z)
-        state = self._read(state, inputs + z_in, token, self._lora())
+        # A row that is given PAD does not advance, so what it wrote is overwritten.
+        (kv_cache, rows), moves = state.kv_cache, token != PAD
+        hidden, kv_cache = self._decoder()(inputs + z_in, state.position, rows, kv_cache)
+        state = state._replace(
+            kv_cache=InPlace(kv_cache, rows),
+            position=state.position + moves,
+            hidden=jnp.where(moves[:, None], hidden, state.hidden),
+        )
         if self.is_residual:
             vector = self._token_vectors(token)
             remaining = residual.remaining_after(state.remaining, context.z, token, vector)
@@ -236,27 +265,8 @@ class TransformerNetwork(Network):
     ) -> TransformerState:
         return state._replace(cache=push(state.cache, without_eos(line)))
 
-    def _read(
-        self,
-        state: TransformerState,
-        inputs: Float[Array, "B H"],
-        token: Int[Array, " B"],
-        lora: Params,
-    ) -> TransformerState:
-        """A row that is given PAD does not advance, so what it wrote is overwritten."""
-        hidden, kv_cache = llama.forward_one(
-            self.config,
-            self.execution,
-            self._base,
-            lora,
-            inputs,
-            state.position,
-            state.kv_cache,
-        )
-        hidden = jnp.where(token[:, None] == PAD, state.hidden, hidden)
-        return state._replace(
-            kv_cache=kv_cache, position=state.position + (token != PAD), hidden=hidden
-        )
+    def is_past_its_positions(self, state: TransformerState) -> Bool[Array, " B"]:
+        return state.position > self.config.positions
 
     # Shared by both.
 
@@ -269,19 +279,16 @@ class TransformerNetwork(Network):
             return rows | {"embedding": table, "bias": table[:, 0], "components": components}
         return self.get_variable("params", "base")
 
-    def _lora(self) -> Params:
-        """None is left once `for_inference` has merged it into the base."""
-        return self.lora() if self.is_initializing() or self.has_variable("params", "lora") else {}
+    def _decoder(self) -> Callable[..., Any]:
+        """With LoRA's factors, unless `for_inference` has merged them into the base."""
+        lora = self.lora() if self.is_initializing() or self.has_variable("params", "lora") else {}
+        base = self._base | ({"layers": self._base.get("layers", {}) | lora} if lora else {})
+        return functools.partial(decode, self.config, self.execution, base)
 
     @property
     def _output(self) -> FrozenOutputLayer:
         base = self._base
         return FrozenOutputLayer(base["output" if "output" in base else "embedding"], base["bias"])
-
-    @property
-    def _prefix(self) -> list[int]:
-        bos, tokenizer = self.config.bos, self.spec.pretrained_tokenizer()
-        return [i + EOS + 1 for i in [bos, *tokenizer.base_ids("Title:")] if i is not None]
 
     def _embed(
         self, ids: Int[Array, "..."], markers: Int[Array, "..."] | None = None

@@ -11,6 +11,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from storyvae.nn.linear import look_up
+from storyvae.nn.quantization import Quantized
 from storyvae.types import EOS, PAD, Params
 
 _COMMONEST = 12_000  # The tokens whose components are taken.
@@ -31,7 +32,7 @@ def principal_components(table: Float[np.ndarray, "V H"], size: int) -> Params:
 
 
 def token_vectors(
-    base: Params, table: Float[Array, "V H"], ids: Int[Array, "..."]
+    base: Params, table: Float[Array, "V H"] | Quantized, ids: Int[Array, "..."]
 ) -> Float[Array, "... Z"]:
     """Zero for the special tokens."""
     x = (look_up(table, ids) - base["centre"]) @ base["components"]

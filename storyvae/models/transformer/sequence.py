@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Int
 
 from storyvae.models.batch import StoryBatch, decoder_inputs, untitled, without_eos
 from storyvae.nn.dropout import Dropout
-from storyvae.types import EOS, PAD
+from storyvae.types import EOS, PAD, PyTree
 
 FIRST, LAST, SECOND_LAST, THIRD_LAST, MIDDLE, ENDING, NO_MARKER = range(7)
 # The share of training stories that lose their title, keywords or z, or are given their ending.
@@ -43,6 +43,7 @@ class Fields(NamedTuple):
         no_title, no_plan, no_latent, given = (
             dropout.mask(stream, rate, self.counts.shape) for stream, rate in enumerate(rates, 2)
         )
+        no_title &= self.counts > 0
         given &= (self.counts > 1) & (not open_ended)
         moved = (given[:, None] & (jnp.arange(stories.lines.shape[1]) == self.counts[:, None] - 1))[
             ..., None
@@ -56,15 +57,18 @@ class Fields(NamedTuple):
 
 
 class Tokens(NamedTuple):
-    """What the decoder reads at each position."""
+    """What the decoder reads of each story. Padding may stand anywhere."""
 
     ids: Int[Array, "B W"]
     markers: Int[Array, "B W"]
     sentences: Int[Array, "B W"]  # Whose z is added, from 1. 0: none.
 
-    def compact(self, width: int) -> "Tokens":
-        order = jnp.argsort(self.ids == PAD, stable=True)[:, :width]
-        return Tokens(*(jnp.take_along_axis(x, order, 1) for x in self))
+    def packed(self, total: int) -> tuple[PyTree, Int[Array, " N"], Int[Array, " N"]]:
+        """End to end, without the padding; and each token's position and segment id."""
+        present = self.ids != PAD
+        rows, columns = jnp.nonzero(present, size=total, fill_value=(len(present), 0))
+        positions = jnp.where(rows < len(present), jnp.cumsum(present, 1)[rows, columns] - 1, 0)
+        return Tokens._make(x[rows, columns] for x in self), positions, rows
 
 
 def marker_of(index: Array, counts: Array, open_ended: bool) -> Array:
@@ -74,9 +78,8 @@ def marker_of(index: Array, counts: Array, open_ended: bool) -> Array:
 
 
 def header(prefix: Sequence[int], title: Int[Array, "B T"], ending: Int[Array, "B _"]) -> Tokens:
-    """With gaps, which `compact` closes."""
     marked = jnp.where(ending[:, :1] == PAD, PAD, EOS)
-    start = jnp.tile(jnp.array(prefix), (len(title), 1))
+    start = jnp.where(title[:, :1] == PAD, PAD, jnp.array(prefix))
     ids = jnp.concatenate([start, without_eos(title), marked, without_eos(ending)], 1)
     return Tokens(ids, jnp.where(ids == EOS, ENDING, NO_MARKER), jnp.zeros_like(ids))
 
@@ -84,7 +87,7 @@ def header(prefix: Sequence[int], title: Int[Array, "B T"], ending: Int[Array, "
 def whole_story(
     prefix: Sequence[int], fields: Fields, open_ended: bool, dropout: Dropout | None
 ) -> tuple[Tokens, Int[Array, "B S _"], Int[Array, "B S _"]]:
-    """The sequence; and each sentence's EOS, keyword, BOS and words, with their places in it."""
+    """The sequence; and each sentence's EOS, keyword, BOS and words, with their packed places."""
     stories = fields.stories
     rows, count, _ = stories.lines.shape
     index, starts = jnp.arange(count), jnp.where(stories.lines[..., :1] == PAD, PAD, EOS)
@@ -99,6 +102,5 @@ def whole_story(
     tokens = Tokens(
         *(jnp.concatenate([a, b.reshape(rows, -1)], 1) for a, b in zip(head, body, strict=True))
     )
-    positions = jnp.cumsum(tokens.ids != PAD, 1)[:, head.ids.shape[1] :] - 1
-    width = len(prefix) + stories.length.value if stories.length else tokens.ids.shape[1]
-    return tokens.compact(width), ids, positions.reshape(ids.shape)
+    places = jnp.cumsum(tokens.ids != PAD).reshape(rows, -1)[:, head.ids.shape[1] :] - 1
+    return tokens, ids, places.reshape(ids.shape)

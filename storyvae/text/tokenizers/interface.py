@@ -1,6 +1,6 @@
 """The tokenizer interface. Every tokenizer gives ids 0 to 3 to PAD, UNK, BOS and EOS."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Protocol, TypeAlias, runtime_checkable
 
 from storyvae.text.vocabulary import Vocabulary
@@ -9,7 +9,7 @@ Ids: TypeAlias = Sequence[int]
 
 
 @runtime_checkable
-class Tokenizer(Protocol):
+class Tokenizer(Hashable, Protocol):
     keyword_length: int  # The most tokens in a keyword.
 
     @property

@@ -1,5 +1,6 @@
 """Stories in one model's token ids, checked against its limits."""
 
+import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -10,7 +11,6 @@ from storyvae.spec.checks import MAX_LINE_TOKENS, MAX_SENTENCES
 from storyvae.storage.model_folder import Description
 from storyvae.text.keywords import is_word
 from storyvae.text.tokenizers.interface import Ids
-from storyvae.text.vocabulary import SPECIALS
 from storyvae.types import EOS, UNK
 
 
@@ -28,6 +28,7 @@ class StoryEncoder:
         self._traits = self._spec.traits
 
     def line(self, text: str, what: str) -> list[int]:
+        _check_characters(text, what)
         checked_words(text, what)
         if len(ids := self._tokenizer.encode(text)) > MAX_LINE_TOKENS + 1:
             raise UserError(f"{what} is over the limit of {MAX_LINE_TOKENS} tokens; shorten it.")
@@ -46,14 +47,23 @@ class StoryEncoder:
             )
         title = self.title(story.title, where)
         lines = [self.line(s, f"{where}sentence {i}") for i, s in enumerate(story.sentences, 1)]
-        if (tokens := sum(map(len, lines)) + self._spec.open_ended) > self._traits.max_length:
-            raise UserError(
-                f"{where}the story has {tokens} tokens, and this model has "
-                f"{self._traits.max_length} positions; shorten it."
-            )
         if self._traits.has_plan and len(story.plan) == len(lines):
-            return EncodedStory(title, lines, [*map(self._tokenizer.encode_keyword, story.plan)])
-        return EncodedStory(title, lines, self.plan_of(title, lines))
+            plan = [*map(self._tokenizer.encode_keyword, story.plan)]
+        else:
+            plan = self.plan_of(title, lines)
+        return self._fitting(EncodedStory(title, lines, plan), where)
+
+    def _fitting(self, story: EncodedStory, where: str = "") -> EncodedStory:
+        title, lines, plan = story
+        tokens, sentences = sum(map(len, lines)), sum(map(bool, lines))
+        counts = tokens + self._spec.open_ended, sentences + self._spec.open_ended
+        needed = self._spec.positions_of(len(title), *counts, sum(map(len, plan)))
+        if needed > self._traits.max_length:
+            raise UserError(
+                f"{where}the story needs {needed:,} of this model's {self._traits.max_length:,} "
+                "positions; shorten it."
+            )
+        return story
 
     def plan_of(self, title: Ids, lines: Sequence[Ids]) -> list[list[int]]:
         """The keywords of these sentences. With none, a planner may start from the title's."""
@@ -66,18 +76,31 @@ class StoryEncoder:
         lines = [[] if x == GAP else self.line(x, f"sentence {i}") for i, x in enumerate(texts, 1)]
         keywords = iter(self.plan_of(title, [*filter(None, lines)]) if any(lines) else [])
         plan = [next(keywords, []) if line else [] for line in lines]
-        if (tokens := sum(map(len, lines)) + 2) > (positions := self._traits.max_length):
+        return self._fitting(EncodedStory(title, lines, plan if self._traits.has_plan else []))
+
+    def gapped(self, story: Story) -> EncodedStory:
+        """A gap takes its keyword from the story's plan, which may be shorter than the story."""
+        given = self.with_gaps(self.title(story.title), story.sentences)
+        if len(story.plan) > len(given.lines):
             raise UserError(
-                f"the given sentences need {tokens} of this model's {positions} positions; "
-                "shorten them."
+                f"the plan has {len(story.plan)} keywords for {len(given.lines)} sentences; give "
+                "each sentence at most one."
             )
-        return EncodedStory(title, lines, plan if self._traits.has_plan else [])
+        plan = [*given.plan]
+        for i, word in enumerate(story.plan):
+            if word.strip() and not given.lines[i]:
+                plan[i] = self.keyword(word)
+            elif word.strip() and plan:
+                plan[i] = self._tokenizer.encode_keyword(word)
+        return given._replace(plan=plan)
 
     def keyword(self, word: str) -> list[int]:
-        """A user's. A blank is a gap, and so are punctuation and "<unk>"."""
+        """A user's. A blank is a gap."""
         if not self._traits.has_plan:
             raise UserError("this model has no planner, so it takes no keywords; train plan_cvae.")
-        word = " ".join(word.split()) if is_word(word) and word != SPECIALS[UNK] else ""
+        if (word := " ".join(word.split())) and not is_word(word):
+            raise UserError(f"the keyword {word!r} is no word; give one, or leave a blank.")
+        _check_characters(word, "a keyword")
         ids = self._tokenizer.encode_keyword(word) if word else []
         if UNK in ids or self._tokenizer.decode_keyword(ids).lower() != word.lower():
             raise UserError(
@@ -92,3 +115,8 @@ class StoryEncoder:
         """The text of each line, and the keywords."""
         keywords = filter(None, map(self._tokenizer.decode_keyword, plan))
         return [*map(self._tokenizer.decode, lines)], tuple(keywords)
+
+
+def _check_characters(text: str, what: str) -> None:
+    if re.search("[\ud800-\udfff]", text):  # Python's stand-ins for bytes that did not decode.
+        raise UserError(f"{what} is not UTF-8 text; type it again, or set the terminal to UTF-8.")

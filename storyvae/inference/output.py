@@ -1,16 +1,22 @@
 """A story file that is written in pieces, survives a kill, and takes its name only when whole."""
 
 import contextlib
+import dataclasses
+import hashlib
 import json
 import pathlib
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import BinaryIO
 
 from etils import epath
 
+from storyvae.data.readers import Row
 from storyvae.data.stories import Story, to_line
 from storyvae.errors import UserError
+from storyvae.spec.decoding import Request
 from storyvae.storage import files
+from storyvae.storage.migrations import Record
+from storyvae.storage.records import read_record, write_record
 
 
 class ResumableOutput:
@@ -25,15 +31,21 @@ class ResumableOutput:
         self._overwrite = overwrite
         self._check_name()
 
-    def open(self, job: str, stack: contextlib.ExitStack) -> int:
-        """Starts or resumes the job with this fingerprint. Returns how many stories are written."""
+    def open(
+        self, job: Record, is_unversioned: Callable[[str], bool], stack: contextlib.ExitStack
+    ) -> int:
+        """Starts or resumes the job with this record. Returns how many stories are written."""
         self._check_name()  # Another job may have ended while the model was loading.
         files.hold_lock(
             self._partial,
             f"another job is writing {self._out}; wait, or name another --out.",
             stack,
         )
-        same_job = self._job.exists() and self._job.read_text() == job
+        stored = self._job.read_text(errors="replace") if self._job.exists() else ""
+        if stored.startswith("{"):
+            same_job = read_record(epath.Path(self._job), "job") == json.loads(json.dumps(job))
+        else:
+            same_job = bool(stored) and is_unversioned(stored)
         if not same_job and self._partial.stat().st_size and not self._overwrite:
             raise UserError(
                 f"{self._partial} is from other titles, settings or weights; finish it with its "
@@ -47,7 +59,7 @@ class ResumableOutput:
             count, end = count + 1, end + len(line)
         self._file.seek(end)
         self._file.truncate()
-        files.write_text(epath.Path(self._job), job)
+        write_record(epath.Path(self._job), "job", **job)
         return count
 
     def append(self, stories: Sequence[Story], **notes: object) -> None:
@@ -61,6 +73,27 @@ class ResumableOutput:
 
     def _check_name(self) -> None:
         files.check_new_file("--out", str(self._out), self._overwrite)
+
+
+def titles_digest(rows: Iterable[Row], start: str = "") -> str:
+    digest = hashlib.sha256(start.encode())
+    for row in rows:
+        digest.update(repr((row.id, row.title)).encode())
+    return digest.hexdigest()
+
+
+def unversioned_job(request: Request, precision: str, weights: int, rows: Iterable[Row]) -> str:
+    """A job file with no version holds only this digest, which left out the later defaults."""
+    text = repr(dataclasses.replace(request, batch_size=1))
+    for default in (
+        "first_temperature=0.0",
+        "best_of=1",
+        "fill='', mood=()",
+        "plan=True",
+        "ending=''",
+    ):
+        text = text.replace(f", {default})", ")")
+    return titles_digest(rows, f"({text}, {precision!r}){weights}")
 
 
 def _is_whole(line: bytes) -> bool:

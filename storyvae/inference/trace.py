@@ -11,12 +11,12 @@ from jaxtyping import Array, Float, Int
 from storyvae.data.readers import Row
 from storyvae.data.stories import Story
 from storyvae.errors import UserError
+from storyvae.inference.generation import Generation
+from storyvae.inference.loaded import LoadedModel
+from storyvae.inference.sampler import Prompts, latent_input
+from storyvae.inference.writer import as_prompts, write_all
 from storyvae.models.batch import StoryBatch, decoder_inputs
 from storyvae.models.interface import AttentionWeights, Network
-from storyvae.runtime import devices
-from storyvae.sampling.generator import Generator
-from storyvae.sampling.sampler import Prompts, latent_input
-from storyvae.spec.decoding import Request
 from storyvae.types import PAD, Params, PyTree
 
 
@@ -41,7 +41,6 @@ class Trace:
     sentences: tuple[SentenceTrace, ...]
 
 
-@devices.jit_for_model
 def _replay(
     model: Network, params: Params, temperature: float, written: Prompts
 ) -> AttentionWeights:
@@ -65,19 +64,24 @@ def _replay(
     return lax.scan(sentence, start, jnp.arange(written.lines.shape[1]))[1]
 
 
-def trace_story(generator: Generator, row: Row, request: Request) -> Trace:
+def trace_story(model: LoadedModel, generation: Generation, row: Row) -> Trace:
     """Writes a story, and replays it with the same keys, so that each z is drawn as it was."""
-    if not generator.model.spec.traits.traceable:
+    if not model.description.spec.traits.traceable:
         raise UserError(
-            "this model has no cache or gate to trace; load a recurrent one, such as the default."
+            'this model has no cache or gate to trace; load a recurrent one, such as "embedded".'
         )
-    story, written = generator.one(row, request)
-    temperature = float(request.decoding.latent_temperature)
-    found = jax.device_get(_replay(generator.model, generator.params, temperature, written))
+    if (sampler := generation.sampler).drafts > 1:
+        raise UserError("a trace follows one draft; pass best_of=1.")
+    (ids,) = write_all(model, [prompt := generation.prompt(row, 0, 0)], sampler)
+    written = as_prompts(
+        model.description, [prompt._replace(story=ids)], sampler, jax.device_count()
+    )
+    found = model.placed(model.writing).run(_replay, sampler.latent_temperature, written)
+    story, found = generation.story(ids, row, 0, 0), jax.tree.map(lambda x: np.array(x)[0], found)
 
     def sentence(i: int) -> SentenceTrace:
         lines = written.lines[0, i], found.source_tokens[i, 0, 0], found.cache_tokens[i, 0, 0]
-        tokens = generator.description.tokenizer.tokens
+        tokens = model.description.tokenizer.tokens
         words, source, cache = (tuple(tokens[x] for x in line if x != PAD) for line in lines)
         arrays = (
             None if x is None else x[i, : len(words), 0, :width]

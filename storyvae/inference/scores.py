@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
-from scipy.special import logsumexp
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -35,14 +34,15 @@ def in_units_of(one: Latents, other: Latents) -> tuple[np.ndarray, np.ndarray]:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Score:
-    """How likely a story is, in nats for each sentence. A plan's cost is included.
+    """How likely a story is, in nats for each sentence.
 
-    A residual latent's bound is loose, so such a model scores the text alone, exactly. If the
-    model's stories end by themselves, one more entry scores the end.
+    If the model's stories end by themselves, one more entry scores the end.
     """
 
-    log_likelihood: Float[np.ndarray, " S"]  # Importance-weighted, if the model needs a z.
-    bound: Float[np.ndarray, " S"]  # The ELBO.
+    # Of the text alone and exact, if the model can write with no z and no plan. Otherwise it is
+    # importance-weighted, and includes the plan's cost.
+    log_likelihood: Float[np.ndarray, " S"]
+    bound: Float[np.ndarray, " S"]  # The ELBO, with the plan's cost.
     kl: Float[np.ndarray, " S"]
     tokens: Int[np.ndarray, " S"]  # With the end token.
 
@@ -62,16 +62,15 @@ class StoryScores(NamedTuple):
     kl: Float[np.ndarray, " S"]
     posterior: Latents
     prior: Latents
-    exact: Float[np.ndarray, " S"] | None = None  # Of the text alone, if the model needs no z.
 
     @property
     def bound(self) -> Float[np.ndarray, " S"]:
         """The ELBO. Without a latent or a plan, it is the exact log-likelihood."""
-        return self.words.mean(0) - self.kl + self.plan if self.exact is None else self.exact
+        return self.words.mean(0) - self.kl + self.plan
 
     @property
     def weighted(self) -> Float[np.ndarray, " S"]:
         """The importance-weighted estimate. Sentences are weighted apart: a z affects one."""
-        if self.exact is not None:
-            return self.exact
-        return logsumexp(self.words + self.log_ratio, 0) - np.log(len(self.words)) + self.plan
+        return (
+            np.logaddexp.reduce(self.words + self.log_ratio) - np.log(len(self.words)) + self.plan
+        )

@@ -71,17 +71,15 @@ class LogitBias:
 
 
 def toward_keyword(
-    logits: Float[Array, "B V"],
-    keyword: Int[Array, "B K"],
-    line: Int[Array, "B T"],
-    t: Int[Array, ""],
+    logits: Float[Array, "B V"], keyword: Int[Array, "B K"], line: Int[Array, "B T"]
 ) -> Float[Array, "B V"]:
     """Favours the keyword's next token, the more the longer `line` has gone without it."""
+    t = (line != PAD).sum(1)
     (rows, size), starts = keyword.shape, jnp.arange(line.shape[1])
     windows = jnp.pad(line, ((0, 0), (0, size)))[:, starts[:, None] + jnp.arange(size)]
     matched = jnp.cumprod((windows == keyword[:, None]) & (windows != PAD), 2).sum(2)
     is_written = matched.max(1) == (keyword != PAD).sum(1)
-    begun = jnp.where(starts + matched == t, matched, 0).max(1)
+    begun = jnp.where(starts + matched == t[:, None], matched, 0).max(1)
     bonus = jnp.where(begun > 0, _TO_FINISH_IT, _KEYWORD_BONUS + _FOR_EACH_TOKEN * t)
     token = keyword[jnp.arange(rows), jnp.minimum(begun, size - 1)]
     return logits.at[jnp.arange(rows), token].add(jnp.where(is_written | (t == 0), 0, bonus))

@@ -1,6 +1,7 @@
 """Choosing the next word from logits. It needs no model."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -10,11 +11,14 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, Key
 
-from storyvae.sampling.logit_bias import LogitBias
+from storyvae.inference.logit_bias import LogitBias
+from storyvae.nn.softmax import NEVER
 from storyvae.spec.decoding import Decoding
 from storyvae.text.keywords import is_word
 from storyvae.text.tokenizers.interface import Tokenizer
 from storyvae.types import EOS, PAD
+
+_BLOCK = 256  # Words.
 
 
 @struct.dataclass
@@ -30,16 +34,23 @@ class TokenSampler:
     max_tokens: int
     ends_by_itself: bool
     bias: LogitBias | None
-    may_be_keyword: Bool[np.ndarray, " V"]
+    is_word: Bool[np.ndarray, " V"]
+    starts_word: Bool[np.ndarray, " V"] | None  # None: every token is a word.
     top_k: int = struct.field(pytree_node=False)
     block_ngrams: int = struct.field(pytree_node=False)
     beam_size: int = struct.field(pytree_node=False)
-    plan: bool = struct.field(pytree_node=False, default=True)
+    drafts: int = struct.field(pytree_node=False)
+    plan: bool = struct.field(pytree_node=False)
     coupled: bool = struct.field(pytree_node=False, default=False)  # See `counterfactual`.
+    allowed: Bool[np.ndarray, " V"] | None = None
     guidance: float = 1.0  # As in `LatentInput`.
 
     @classmethod
-    def of(cls, d: Decoding, tokenizer: Tokenizer, open_ended: bool = False) -> "TokenSampler":
+    @functools.lru_cache(maxsize=16)
+    def of(
+        cls, d: Decoding, tokenizer: Tokenizer, ends_by_itself: bool = False, plan: bool = True
+    ) -> "TokenSampler":
+        goes_on = (x[:1].isalnum() or x[:1] == "\ufffd" for x in tokenizer.tokens)
         return cls(
             temperature=float(d.temperature) or None,
             plan_temperature=float(d.plan_temperature) or None,
@@ -48,12 +59,15 @@ class TokenSampler:
             latent_temperature=float(d.latent_temperature),
             min_tokens=d.min_tokens,
             max_tokens=d.max_tokens,
-            ends_by_itself=open_ended and not d.sentences,
+            ends_by_itself=ends_by_itself,
             bias=LogitBias.of(d, tokenizer),
-            may_be_keyword=np.array([*map(is_word, tokenizer.tokens)]),
+            is_word=np.array([*map(is_word, tokenizer.tokens)]),
+            starts_word=None if tokenizer.vocabulary else ~np.fromiter(goes_on, bool),
             top_k=d.top_k,
             block_ngrams=d.block_ngrams,
             beam_size=d.beam_size,
+            drafts=d.best_of,
+            plan=plan,
         )
 
     def __call__(
@@ -94,31 +108,29 @@ class TokenSampler:
         return _pick(logits[1::2] + jnp.where(possible, noise, free), keys, None).repeat(2)
 
     def for_keywords(self) -> "TokenSampler":
-        """For keywords that are written token by token. None has a token that was used."""
+        """A keyword is no punctuation, and no word that the plan or the story holds."""
+        changes: dict[str, Any] = {"temperature": self.plan_temperature, "first_temperature": None}
+        changes |= {"top_p": None, "top_k": 0, "beam_size": 1, "coupled": False, "block_ngrams": 1}
         bias = self.bias and self.bias.for_keywords()
-        changes = {"temperature": self.plan_temperature, "top_p": None, "top_k": 0, "bias": bias}
-        changes |= {"first_temperature": None}
-        return dataclasses.replace(self, **changes, min_tokens=1, block_ngrams=1, beam_size=1)  # type: ignore[arg-type]
+        return dataclasses.replace(self, **changes, bias=bias, allowed=self.is_word)
 
     def restrict(
         self, logits: Float[Array, "B V"], story: Int[Array, "B W"], may_end: Bool[Array, " B"]
     ) -> Float[Array, "B V"]:
         logits = _words_only(logits, may_end)
-        return _block_repeats(logits, story, self.block_ngrams) if self.block_ngrams else logits
+        logits = logits if self.allowed is None else jnp.where(self.allowed, logits, -jnp.inf)
+        if not self.block_ngrams:
+            return logits
+        is_word = jnp.asarray(self.is_word)
+        if self.starts_word is None:
+            return _block_repeats(logits, story, story, is_word, self.block_ngrams)
+        return _block_repeated_words(
+            logits, story, jnp.asarray(self.starts_word), is_word, self.block_ngrams
+        )
 
-    def keyword(
-        self,
-        logits: Float[Array, "B V"],
-        keys: Key[Array, " B"],
-        plan: Int[Array, "B S"],
-        may_end: Bool[Array, " B"],
-    ) -> Int[Array, " B"]:
-        """A keyword that `plan` does not hold yet, and that is not punctuation."""
-        logits = jnp.where(self.may_be_keyword, logits, -jnp.inf)
-        logits = _block_repeats(_words_only(logits, may_end), plan, 1)
-        if self.bias:
-            logits += self.bias.keyword_bonus
-        return _pick(logits, keys, self.plan_temperature)
+
+def fold_in(keys: Key[Array, " B"], numbers: Int[Array, " B"] | int) -> Key[Array, " B"]:
+    return jax.vmap(jax.random.fold_in)(keys, jnp.broadcast_to(numbers, keys.shape))
 
 
 def _words_only(logits: Float[Array, "B V"], may_end: Bool[Array, " B"]) -> Float[Array, "B V"]:
@@ -134,30 +146,64 @@ def _pick(
     top_k: int = 0,
     top_p: float | None = None,
 ) -> Int[Array, " B"]:
-    ids, best = jnp.arange(logits.shape[1]), logits.max(1, keepdims=True)
-    if temperature is not None:
+    best = logits.max(1, keepdims=True)
+    if temperature is None:  # Two plain reductions are much faster on a CPU than `argmax`.
+        word = jnp.where(logits == best, jnp.arange(logits.shape[1]), logits.shape[1]).min(1)
+    else:
         logits = (logits - best) / temperature
-        if 0 < top_k < len(ids):
+        if 0 < top_k < logits.shape[1]:
             least = lax.top_k(logits, top_k)[0].min(1, keepdims=True)
             logits = jnp.where(logits < least, -jnp.inf, logits)
-        if top_p is not None:
-            logits = _keep_nucleus(logits, top_p)
-        logits += jax.vmap(lambda key: jax.random.gumbel(key, ids.shape))(keys)
-    # Two plain reductions are much faster on a CPU than `argmax`.
-    word = jnp.where(logits == logits.max(1, keepdims=True), ids, len(ids)).min(1)
+        word = _draw(logits if top_p is None else _keep_nucleus(logits, top_p), keys)
     return jnp.where(jnp.isfinite(best[:, 0]), word, EOS)  # Every word may be blocked.
 
 
+def _draw(logits: Float[Array, "B V"], keys: Key[Array, " B"]) -> Int[Array, " B"]:
+    """A block of words and then one of its words, which needs far less noise than one draw does."""
+    logits = jnp.pad(logits, ((0, 0), (0, -logits.shape[1] % _BLOCK)), constant_values=-jnp.inf)
+    blocks, draw = logits.reshape(len(logits), -1, _BLOCK), jax.vmap(jax.random.categorical)
+    block = draw(keys, jnp.log(jnp.exp(blocks).sum(2)))
+    return block * _BLOCK + draw(fold_in(keys, 2), blocks[jnp.arange(len(blocks)), block])
+
+
 def _block_repeats(
-    logits: Float[Array, "B V"], story: Int[Array, "B W"], n: int
+    logits: Float[Array, "B V"],
+    words: Int[Array, "B W"],
+    firsts: Int[Array, "B W"],
+    is_word: Bool[Array, " V"],
+    n: int,
 ) -> Float[Array, "B V"]:
-    """Bans each word that would complete an n-gram that the story already holds."""
-    length = (story != PAD).sum(1, keepdims=True)
-    repeats = story != PAD
+    """Bans the first token of each word that would complete an n-gram that `words` holds.
+
+    Punctuation is never banned, or a sentence would lose its stop.
+    """
+    repeats, length = is_word[firsts], (firsts != PAD).sum(1, keepdims=True)
     for back in range(1, n):
-        recent = jnp.take_along_axis(story, jnp.maximum(length - back, 0), 1)
-        repeats &= jnp.pad(story, ((0, 0), (back, 0)))[:, :-back] == recent
-    return logits.at[jnp.arange(len(story))[:, None], jnp.where(repeats, story, PAD)].set(-jnp.inf)
+        recent = jnp.take_along_axis(words, jnp.maximum(length - back, 0), 1)
+        repeats &= jnp.pad(words, ((0, 0), (back, 0)))[:, :-back] == recent
+    return logits.at[jnp.arange(len(words))[:, None], jnp.where(repeats, firsts, PAD)].set(-jnp.inf)
+
+
+def _block_repeated_words(
+    logits: Float[Array, "B V"],
+    story: Int[Array, "B W"],
+    starts_word: Bool[Array, " V"],
+    is_word: Bool[Array, " V"],
+    n: int,
+) -> Float[Array, "B V"]:
+    """The same where a word may have several tokens, and with no misspelling as the price.
+
+    No later token of a word is banned, and what a banned word loses goes to other words, so it is
+    no likelier that the last word grows.
+    """
+    starts, empty = starts_word[story] & (story != PAD), jnp.zeros_like(story)
+    at = jnp.arange(len(story))[:, None], jnp.maximum(starts.cumsum(1) - 1, 0)
+    hashes = empty.at[at].add(jnp.where(starts, story, story * 1_000_003))
+    left = _block_repeats(logits, hashes, empty.at[at].add(story * starts), is_word, n)
+    before, after = (
+        jax.nn.logsumexp(x, 1, keepdims=True, where=starts_word) for x in (logits, left)
+    )
+    return jnp.where(starts_word & (after > NEVER / 2), left + (before - after), left)
 
 
 def _keep_nucleus(logits: Float[Array, "B V"], mass: float) -> Float[Array, "B V"]:

@@ -1,0 +1,1 @@
+"""Using a trained model: writing stories, scoring them, and looking inside it."""

@@ -1,0 +1,78 @@
+"""A model whose weights are ready to write and to score with."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+from etils import epath
+
+from storyvae.errors import MissingBaseError, UserError
+from storyvae.inference.encoding import StoryEncoder
+from storyvae.models.interface import Network
+from storyvae.models.registry import build
+from storyvae.runtime import devices
+from storyvae.spec.execution import PRECISIONS, Execution
+from storyvae.storage.model_folder import DEFAULT_MODEL, Description, SavedModel, read_model
+from storyvae.types import Params, PyTree
+
+
+class Placed(NamedTuple):
+    """A network, with its weights on every local device."""
+
+    network: Network
+    params: Params
+
+    def run(self, function: Callable[..., PyTree], shared: PyTree, rows: PyTree) -> PyTree:
+        """Dispatches `function(network, params, shared, rows)`, with the rows dealt to devices."""
+        return devices.sharded(function, self.network)((self.params, shared), devices.deal(rows))
+
+
+class LoadedModel:
+    """It may write at a lower precision than it scores. Each is prepared when first needed."""
+
+    def __init__(
+        self,
+        description: Description,
+        params: Params,
+        scoring: Execution,
+        writing: Execution | None = None,
+    ) -> None:
+        self.description, self.encode = description, StoryEncoder(description)
+        self.scoring, self.writing = scoring, writing or scoring
+        self._params = params
+        self._placed: dict[Execution, Placed] = {}
+
+    @classmethod
+    def of(cls, saved: SavedModel, precision: str | None = None) -> "LoadedModel":
+        """With no `precision`, it writes at the model's own and scores in float32."""
+        spec, platform = saved.description.spec, jax.default_backend()
+        if precision not in (None, *PRECISIONS):
+            raise UserError(f"precision is {precision!r:.40}; choose {' or '.join(PRECISIONS)}.")
+        if precision == "int8" and not spec.base_identity():
+            raise UserError("only a pretrained base is rounded to int8; leave out precision.")
+
+        def execution(name: str) -> Execution:
+            if name == "int8":
+                return dataclasses.replace(Execution.for_platform(platform), int8=True)
+            return Execution.for_platform(platform, name)
+
+        names = precision or "float32", precision or spec.writing_precision(platform)
+        return cls(saved.description, saved.params, *map(execution, names))
+
+    def placed(self, execution: Execution) -> Placed:
+        if execution not in self._placed:
+            spec = self.description.spec
+            params = devices.replicate(spec.for_inference(self._params, execution))
+            self._placed[execution] = Placed(build(spec, execution), params)
+        return self._placed[execution]
+
+
+def read_chosen(folder: epath.Path, base: str | None) -> SavedModel:
+    """As `read_model`, with a way out for someone who has no network."""
+    try:
+        return read_model(folder, base)
+    except MissingBaseError as error:
+        if folder.name != DEFAULT_MODEL:
+            raise
+        raise MissingBaseError(f'{error} The model named "embedded" needs no download.') from None

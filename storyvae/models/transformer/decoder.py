@@ -1,0 +1,160 @@
+"""The decoder of Llama, Qwen2 and Qwen3, as one pure function of its weights.
+
+It reads N tokens of any stories, laid end to end, so training, scoring, prefill and stepping differ
+only in which tokens they pass. D is the width of a head.
+
+A matrix is [outputs, inputs], as checkpoints store it, and may have LoRA's factors beside it.
+`layers` is either a list, which decodes faster, or one tree stacked along a first axis, which
+compiles faster for training.
+"""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.ad_checkpoint import checkpoint_name
+from jaxtyping import Array, Float, Int
+
+from storyvae.models.transformer.kv_cache import KeysAndValues
+from storyvae.nn.linear import matmul
+from storyvae.nn.quantization import Quantized
+from storyvae.spec.execution import Execution
+from storyvae.types import Params
+
+_MANY_TOKENS = 1024
+
+
+@dataclasses.dataclass(frozen=True)
+class DecoderConfig:
+    vocab_size: int
+    size: int
+    mlp_size: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    positions: int
+    norm_epsilon: float
+    frequencies: tuple[float, ...]  # Of the rotary embedding, in radians a position.
+    tied: bool
+    bos: int | None
+    qkv_bias: bool  # As in Qwen2.
+    qk_norm: bool  # As in Qwen3.
+
+    def matrices(self) -> dict[str, tuple[int, int]]:
+        """Of one layer. Those that read the same input are joined."""
+        return {
+            "qkv": ((self.heads + 2 * self.kv_heads) * self.head_size, self.size),
+            "out": (self.size, self.heads * self.head_size),
+            "gate_up": (2 * self.mlp_size, self.size),
+            "down": (self.size, self.mlp_size),
+        }
+
+    def empty_cache(self, rows: int, length: int, execution: Execution) -> list[KeysAndValues]:
+        shape = rows, self.kv_heads, length, self.head_size
+        return [KeysAndValues.empty(shape, execution)] * self.layers
+
+
+def decode(
+    config: DecoderConfig,
+    execution: Execution,
+    weights: Params,
+    x: Float[Array, "N H"],
+    positions: Int[Array, " N"],
+    segment_ids: Int[Array, " N"] | None,
+    cache: list[KeysAndValues] | None = None,
+    *,
+    shape: tuple[int, int] = (0, 0),
+    layers: slice = slice(None),
+) -> tuple[Float[Array, "N H"], list[KeysAndValues] | None]:
+    """The hidden states of embedded tokens, and the cache with their keys and values added.
+
+    A token attends to the earlier ones of its segment. The cache has a row for each segment, and
+    without one `shape` bounds the count of segments and their length. A token whose segment is past
+    the last is padding. `layers` runs only those, and only the last layer's states are normalised.
+    """
+    chosen, every = range(config.layers)[layers], weights["layers"]
+    layer: Any = functools.partial(_layer, config, execution, shape, positions, segment_ids)
+    if cache is None and not isinstance(every, list):
+        # The backward pass recomputes all but the projections, and of many tokens those too.
+        kept = ["projection"] if len(x) <= _MANY_TOKENS else []
+        policy = jax.checkpoint_policies.save_only_these_names(*kept)
+        layer = jax.checkpoint(layer, prevent_cse=False, policy=policy)
+        x, _ = lax.scan(layer, x, jax.tree.map(lambda w: w[layers], every))
+    else:
+        cache = cache and list(cache)
+        for i in chosen:
+            own = every[i] if isinstance(every, list) else {k: w[i] for k, w in every.items()}
+            x, after = layer(x, own, cache and cache[i])
+            if cache:
+                cache[i] = after
+    return _rms_norm(x, weights["norm"], config) if chosen.stop == config.layers else x, cache
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))  # So that it is traced once for all layers.
+def _layer(
+    config: DecoderConfig,
+    execution: Execution,
+    shape: tuple[int, int],
+    positions: Int[Array, " N"],
+    segment_ids: Int[Array, " N"] | None,
+    x: Float[Array, "N H"],
+    weights: Params,
+    cache: KeysAndValues | None = None,
+) -> tuple[Float[Array, "N H"], KeysAndValues | None]:
+    precision = execution.precision
+
+    def project(name: str, x: Float[Array, "N _"]) -> Float[Array, "N _"]:
+        if isinstance(matrix := weights[name], Quantized):
+            return matrix.times(x)
+        y = matmul(x, matrix.view(precision), precision, "oi")
+        if f"{name}_a" in weights:
+            y += matmul(matmul(x, weights[f"{name}_a"], precision), weights[f"{name}_b"], precision)
+        return checkpoint_name(y, "projection")
+
+    qkv = project("qkv", _rms_norm(x, weights["attention_norm"], config))
+    qkv = (qkv + weights.get("qkv_bias", 0)).reshape(len(x), -1, config.head_size)
+    queries, keys, values = jnp.split(qkv, [config.heads, config.heads + config.kv_heads], 1)
+    if config.qk_norm:
+        queries = _rms_norm(queries, weights["query_norm"], config)
+        keys = _rms_norm(keys, weights["key_norm"], config)
+    rotation = _rotations(config, cache.length if cache else shape[1])[positions]
+    queries, keys = _rotate(queries, rotation), _rotate(keys, rotation)
+
+    if cache:
+        cache = cache.with_tokens((keys, values), positions, segment_ids, execution)
+        read = cache.attend(queries, positions, segment_ids)
+    else:  # Attention alone gives each segment a row, so its cost grows with the longest.
+        at = segment_ids, positions
+        rows = (
+            jnp.zeros((*shape, *y.shape[1:]), precision).at[at].set(y.astype(precision))
+            for y in (queries, keys, values)
+        )
+        read = jax.nn.dot_product_attention(*rows, is_causal=True)[at].astype(jnp.float32)
+    x += project("out", read.reshape(len(x), -1))
+
+    gate, up = jnp.split(project("gate_up", _rms_norm(x, weights["mlp_norm"], config)), 2, -1)
+    return x + project("down", jax.nn.silu(gate) * up), cache
+
+
+def _rms_norm(
+    x: Float[Array, "... H"], scale: Array, config: DecoderConfig
+) -> Float[Array, "... H"]:
+    return x * lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + config.norm_epsilon) * scale
+
+
+def _rotations(config: DecoderConfig, length: int) -> Float[Array, "M D"]:
+    """Each position's cosines and sines. As a constant, or XLA computes them anew for each head."""
+    angles = np.outer(np.arange(length, dtype=np.float32), np.array(config.frequencies, "float32"))
+    return jnp.asarray(np.concatenate([np.cos(angles), np.sin(angles)], 1))
+
+
+def _rotate(
+    x: Float[Array, "N heads D"], rotation: Float[Array, "N D"]
+) -> Float[Array, "N heads D"]:
+    (a, b), (cos, sin) = jnp.split(x, 2, -1), jnp.split(rotation[:, None], 2, -1)
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1)

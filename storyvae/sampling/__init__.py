@@ -1,1 +1,0 @@
-"""Writing stories with a trained model."""
