@@ -11,10 +11,10 @@ from absl import app, flags, logging
 
 from storyvae.cli.config import read_config, specs
 from storyvae.data.corpus import Corpus
-from storyvae.models.registry import build
+from storyvae.inference.generation import Generation, rows_of
+from storyvae.inference.loaded import LoadedModel
+from storyvae.models.registry import build, init_params
 from storyvae.runtime import devices
-from storyvae.sampling.generator import Generator
-from storyvae.sampling.prompts import rows_of
 from storyvae.spec.decoding import Decoding, Request
 from storyvae.training.loader import DataLoader
 from storyvae.training.start import describe
@@ -27,8 +27,7 @@ _STORIES = 8
 
 
 def outcome(corpus: Corpus, preset: str, *fields: str) -> dict[str, Any]:
-    # Zipf's law would decide every word, whatever the network computed.
-    fields += f"train.batch_size={_STORIES}", "train.zipf_bias=False"
+    fields += (f"train.batch_size={_STORIES}",)
     overrides = [f"--config.{x}" for x in fields]
     model, train, execution, _ = specs(read_config(f"{preset},tiny", overrides), _SETTINGS.value)
     description = describe(model, Decoding(), corpus)
@@ -36,12 +35,14 @@ def outcome(corpus: Corpus, preset: str, *fields: str) -> dict[str, Any]:
 
     titles = rows_of(corpus.vocabulary.words[20 : 20 + _STORIES])
     request = Request(Decoding(max_tokens=8, block_ngrams=1))
-    (stories,) = Generator(description, state.params, execution).batches(titles, _STORIES, request)
+    params = init_params(model, jax.random.key(0))  # A run's Zipf biases would decide every word.
+    generation = Generation(LoadedModel(description, params, execution), request)
+    (stories,) = generation.batches(titles, _STORIES)
 
     batch = DataLoader(
         *corpus.tokenized("valid", description.tokenizer), description, train
     ).training(0)
-    state = devices.replicate(state._replace(frozen=model.frozen_params("float32", training=True)))
+    state = devices.replicate(state._replace(frozen=model.frozen_params("float32")))
     _, metrics, _ = make_train_step(build(model, execution), train)(state, batch)
     figures = {name: jax.device_get(metrics[name]).item() for name in ("loss", "gradient_norm")}
     return figures | {"stories": [story.story for story in stories]}

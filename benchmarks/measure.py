@@ -22,12 +22,12 @@ from benchmarks.job import BATCH, PRETRAINED_BATCH, TEMPERATURE, WORDS
 from benchmarks.profiling import top_operations
 from storyvae.cli.config import read_config, specs
 from storyvae.data.corpus import Corpus, Split
+from storyvae.inference.generation import Generation, rows_of
+from storyvae.inference.loaded import LoadedModel
 from storyvae.models.interface import NetworkSpec
 from storyvae.models.recurrent.spec import RecurrentSpec
 from storyvae.models.registry import build, init_params
 from storyvae.runtime import devices, startup
-from storyvae.sampling.generator import Generator
-from storyvae.sampling.prompts import rows_of
 from storyvae.spec.decoding import Decoding, Request
 from storyvae.spec.execution import Execution
 from storyvae.spec.training import TrainSpec
@@ -108,11 +108,11 @@ def time_training(
     model, width = description.spec, execution.steps_per_dispatch
     split, ids = corpus.tokenized("train", description.tokenizer)
     split = regrouped(split, _STORY_TOKENS.value) if _STORY_TOKENS.value else split
-    if model.traits.sentence_overhead:  # Its steps differ in length, so one batch is repeated.
+    if model.traits.packed:  # Its steps differ in length, so one batch is repeated.
         split = split.first(train.batch_size)
     loader = DataLoader(split, ids, description, train)
     step = make_train_step(build(model, execution), train)
-    frozen = model.frozen_params(execution.precision, training=True)
+    frozen = model.frozen_params(execution.precision)
     state = devices.replicate(initial_state(model, train)._replace(frozen=frozen))
     # As in training, the next batch is built while an accelerator works on this one.
     dispatches = 1 if jax.default_backend() == "cpu" else 20
@@ -140,16 +140,16 @@ def time_training(
 def time_decoding(description: Description, corpus: Corpus, execution: Execution) -> dict[str, Any]:
     """A pretrained model writes one draft with no plan, as its peers do."""
     traits, params = description.spec.traits, init_params(description.spec, jax.random.key(0))
-    generator = Generator(description, params, execution)
-    batch = PRETRAINED_BATCH if traits.has_kv_cache else BATCH
+    model = LoadedModel(description, params, execution)
+    batch = PRETRAINED_BATCH if traits.packed else BATCH
     lines = list(itertools.islice(corpus.text("train"), corpus.train.story_starts[batch]))
     rows = rows_of([lines[i] for i in corpus.train.story_starts[:batch]])
-    temperature = TEMPERATURE if traits.has_kv_cache else 0.0
+    temperature = TEMPERATURE if traits.packed else 0.0
     decoding = Decoding(temperature=temperature, min_tokens=WORDS, max_tokens=WORDS)
 
     def decode(count: int, seed: int) -> object:
         request = Request(decoding, seed, batch_size=batch, plan=not traits.plan_inline)
-        return list(generator.batches(rows[:count], count, request))
+        return list(Generation(model, request).batches(rows[:count], count))
 
     speed = batch / timed(functools.partial(decode, batch))
     result: dict[str, Any] = {"decode_stories_per_s": speed}
@@ -164,7 +164,10 @@ def main(argv: list[str]) -> None:
     logging.set_verbosity(logging.WARNING)
     startup.keep_freed_memory()
     startup.cache_compiled_programs()
-    config = read_config(_PRESET.value, [f"--config.train.batch_size={BATCH}", *argv[1:]])
+    fields: tuple[str, ...] = f"train.batch_size={BATCH}", "train.negatives=0", "precision=float32"
+    if _PRESET.value.startswith("cvae_cache"):  # As the baseline has it.
+        fields += ("model.title_in_cache=False",)
+    config = read_config(_PRESET.value, [*(f"--config.{x}" for x in fields), *argv[1:]])
     model, train, execution, _ = specs(config, jax.default_backend())
     corpus = Corpus.open(_DATA.value)
     description = described(model, corpus)

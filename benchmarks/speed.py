@@ -2,7 +2,8 @@
 
     python -m benchmarks.speed --data=PREPARED [--cases=NAME,...] [--out=FILE.json]
 
-The peers need the `benchmarks` extra. Other flags, such as --config.execution.unroll=2, go to ours.
+The baseline needs the `benchmarks` extra. Other flags, such as --config.execution.unroll=2, go to
+ours.
 """
 
 import json
@@ -13,22 +14,16 @@ import tempfile
 from absl import app, flags
 
 from benchmarks import rounds, speed_page
-from benchmarks.job import PRETRAINED_TRAIN_BATCH
 from benchmarks.machine import describe_machine
 from benchmarks.rounds import Case, module
 
 _BF16 = "--config.precision=bfloat16"
 _SAMPLED = "--config.train.negatives=2000", "--nodecode"
-_SMOL = "--preset=transformer_cvae,small", f"--config.train.batch_size={PRETRAINED_TRAIN_BATCH}"
 CASES = {
     "float32": Case([], ["baseline float32"]),
     "bfloat16": Case([_BF16], ["baseline bfloat16"]),
     "sampled": Case(_SAMPLED, ["baseline float32"]),
     "sampled_bfloat16": Case([*_SAMPLED, _BF16], ["baseline bfloat16"]),
-    "smol_float32": Case(
-        _SMOL, ["transformers float32", "ctranslate2 float32", "ctranslate2 int8"]
-    ),
-    "smol_bfloat16": Case([*_SMOL, _BF16], ["transformers bfloat16", "ctranslate2 int8"]),
 }
 
 _DATA = flags.DEFINE_string("data", None, "A prepared folder.", required=True)
@@ -42,10 +37,7 @@ flags.register_validator("out", lambda x: not (x and pathlib.Path(x).exists()), 
 
 
 def peer_command(peer: str, stories: str, device: str) -> list[str]:
-    name, precision = peer.split()
-    if name != "baseline":
-        own = f"--peer={name}", f"--precision={precision}", f"--device={device}"
-        return module("pretrained_peers", stories, *own)
+    precision = peer.split()[1]
     ours = module("torch_cvae_cache", stories, f"--device={device}")
     return [*(shlex.split(_BASELINE.value or "") or ours), *["--bf16"] * (precision == "bfloat16")]
 

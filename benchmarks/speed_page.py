@@ -13,6 +13,8 @@ from benchmarks.rounds import Runs
 
 FOLDER = pathlib.Path(__file__).parents[1] / "docs" / "results" / "speed"
 _WORK = {
+    "drafts_per_s": "drafts/s, start to exit",
+    "draft_tokens_per_s": "their tokens/s",
     "train_stories_per_s": "training, stories/s",
     "decode_stories_per_s": "batch decoding, stories/s",
     "train_tokens_per_s": "training, tokens/s",
