@@ -12,9 +12,7 @@ $(READY): pyproject.toml requirements.txt
 	touch $@
 
 demo: $(READY)
-	@$(BIN)/storyvae generate --model=smol-360m --title="Lake fun" --samples=3 || { \
-	echo "smol-360m is not available, so the embedded model writes instead. It makes less sense."; \
-	$(BIN)/storyvae generate --title="Lake fun" --samples=3; }
+	@$(BIN)/storyvae generate --title="Lake fun" --samples=3
 
 # Prepares, trains, generates and scores on a tiny corpus, in a new folder under runs/.
 tour: $(READY)
