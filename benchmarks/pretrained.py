@@ -58,7 +58,6 @@ def measure(scratch: pathlib.Path, out: pathlib.Path) -> dict[str, Any]:
         "stories": ["\n: ".join([f"Title: {x.title}", *x.sentences]) for x in stories],
         "drafts": _DRAFTS,
         "single_stories": _SINGLE_STORIES,
-        "precision": "float32",
     }
     (titles := scratch / "titles.txt").write_text("\n".join(job["titles"]))
 
@@ -100,8 +99,10 @@ def measure(scratch: pathlib.Path, out: pathlib.Path) -> dict[str, Any]:
             )
         own = note("one draft", "storyvae", ours("one_story"))
         note("one draft", "ctranslate2 int8", theirs("one_story", lengths=own["lengths"]))
-        note("LoRA", "storyvae", ours("train", profile=not turn))
-        note("LoRA", "transformers with peft", theirs("train"))
+        for precision in ("float32", "bfloat16"):
+            case = f"LoRA in {precision}"
+            note(case, "storyvae", ours("train", precision=precision, profile=not turn))
+            note(case, "transformers with peft", theirs("train", precision=precision))
     for _ in range(2):
         note(
             "smol-1.7b, one title",

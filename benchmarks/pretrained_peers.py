@@ -79,7 +79,7 @@ def train(job: dict[str, Any]) -> dict[str, Any]:
 
     torch.set_flush_denormal(True)
     tokenizer = transformers.AutoTokenizer.from_pretrained(job["base"])
-    model = transformers.AutoModelForCausalLM.from_pretrained(job["base"], dtype="float32")
+    model = transformers.AutoModelForCausalLM.from_pretrained(job["base"], dtype=job["precision"])
     adapted = peft.get_peft_model(model, peft.LoraConfig(r=8, target_modules="all-linear"))
     optimizer = torch.optim.Adam([x for x in adapted.parameters() if x.requires_grad], fused=True)
     pack, size, rates = transformers.DataCollatorWithFlattening(), PRETRAINED_TRAIN_BATCH, []

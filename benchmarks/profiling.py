@@ -21,7 +21,7 @@ def top_operations(work: Callable[[], object], count: int = 6) -> dict[str, floa
     times: dict[str, float] = collections.defaultdict(float)
     for event in (x for plane in planes for line in plane.lines for x in line.events):
         kind = re.sub(r"\.\d+|\.clone", "", event.name)
-        if kind not in ("while", "call", "conditional") and "hlo_op" in dict(event.stats):
+        if not kind.startswith(("while", "call", "cond")) and "hlo_op" in dict(event.stats):
             times[kind] += event.duration_ns
     longest = sorted(times, key=times.__getitem__, reverse=True)[:count]
     return {kind: round(100 * times[kind] / sum(times.values()), 1) for kind in longest}

@@ -84,8 +84,9 @@ def test_an_int8_product_survives_a_channel_far_larger_than_the_rest():
     rounded, exact = Quantized.of(matrix), x @ matrix.T
     levels = np.abs(x).max(1, keepdims=True) / 127
     plain = np.round(x / levels) * levels @ matrix.T
-    assert np.abs(rounded.times(x) - exact).mean() < np.abs(plain - exact).mean() / 2
-    np.testing.assert_allclose(rounded.times(x[:1]), rounded.times(x)[:1], rtol=1e-5)
+    found = rounded.times(Quantized.of(x))
+    assert np.abs(found - exact).mean() < np.abs(plain - exact).mean() / 2
+    np.testing.assert_allclose(rounded.times(Quantized.of(x[:1])), found[:1], rtol=1e-5)
     np.testing.assert_allclose(rounded.rows(np.array([3, 1])), matrix[[3, 1]], atol=0.03)
 
 

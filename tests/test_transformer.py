@@ -191,10 +191,10 @@ def test_a_bfloat16_cache_attends_as_plain_attention_does_to_the_rounded_tokens(
     rng, execution = np.random.default_rng(0), Execution("bfloat16", kv_block=4)
     keys, values = rng.normal(size=(2, 7, 2, 3, 8)).astype(jnp.bfloat16).astype("f4")
     queries, last = rng.normal(size=(2, 3, 5, 8)).astype("f4"), np.array([6, 2])
-    cache = KeysAndValues.empty((2, 3, 30, 8), execution)
+    cache = KeysAndValues.empty((2, 2, 3, 30, 8), execution)
     for t in range(7):
-        cache = cache.with_tokens((keys[t], values[t]), np.full(2, t), None, execution)
-    read = cache.attend(queries.reshape(2, 15, 8), last, None).reshape(queries.shape)
+        cache = cache.with_tokens(1, (keys[t], values[t]), np.full(2, t), None, execution)
+    read = cache.attend(1, queries.reshape(2, 15, 8), last, None).reshape(queries.shape)
     for row, found in enumerate(read):
         k, v = (x[: last[row] + 1, row].swapaxes(0, 1) for x in (keys, values))
         np.testing.assert_allclose(found, softmax(queries[row] @ k.mT / 8**0.5, -1) @ v, atol=1e-5)

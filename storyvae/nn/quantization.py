@@ -31,12 +31,12 @@ class Quantized(NamedTuple):
         values, scales = (jnp.take(x, ids, axis=0, mode="clip") for x in self)
         return _rotated(values * scales)
 
-    def times(self, x: Float[Array, "N I"]) -> Float[Array, "N O"]:
+    def times(self, x: "Quantized") -> Float[Array, "N O"]:
         """`x @ self.T`. A CPU's fast kernel needs two signed operands, and two rows."""
-        values, scales = Quantized.of(x if len(x) > 1 else jnp.tile(x, (2, 1)))
+        values = x.values if len(x.values) > 1 else jnp.tile(x.values, (2, 1))
         axes: Any = ((1,), (1,)), ((), ())
         sums = lax.dot_general(values, self.values, axes, preferred_element_type=jnp.int32)
-        return (sums * scales * self.scales.T)[: len(x)]
+        return sums[: len(x.values)] * x.scales * self.scales.T
 
 
 def _rotated(x: Float[Array, "... I"]) -> Float[Array, "... I"]:

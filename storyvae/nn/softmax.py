@@ -36,7 +36,7 @@ class FrozenOutputLayer(OutputLayer):
 
     def logits(self, states: Float[Array, "N H"], precision: str) -> Float[Array, "N V"]:
         if isinstance(self.table, Quantized):
-            return self.table.times(states) + self.bias
+            return self.table.times(Quantized.of(states)) + self.bias
         return super().logits(states, precision)
 
 

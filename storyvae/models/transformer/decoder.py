@@ -4,13 +4,13 @@ It reads N tokens of any stories, laid end to end, so training, scoring, prefill
 only in which tokens they pass. D is the width of a head.
 
 A matrix is [outputs, inputs], as checkpoints store it, and may have LoRA's factors beside it.
-`layers` is either a list, which decodes faster, or one tree stacked along a first axis, which
-compiles faster for training.
+Each weight is stacked over the layers, so one layer is compiled for all. To decode on a CPU, a
+matrix is a list of the layers' instead, as taking one from a stack would copy it at every step.
 """
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +26,7 @@ from storyvae.spec.execution import Execution
 from storyvae.types import Params
 
 _MANY_TOKENS = 1024
+_Carry: TypeAlias = tuple[Float[Array, "N H"], KeysAndValues | None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,9 +55,9 @@ class DecoderConfig:
             "down": (self.size, self.mlp_size),
         }
 
-    def empty_cache(self, rows: int, length: int, execution: Execution) -> list[KeysAndValues]:
-        shape = rows, self.kv_heads, length, self.head_size
-        return [KeysAndValues.empty(shape, execution)] * self.layers
+    def empty_cache(self, rows: int, length: int, execution: Execution) -> KeysAndValues:
+        shape = rows, self.layers, self.kv_heads, length, self.head_size
+        return KeysAndValues.empty(shape, execution)
 
 
 def decode(
@@ -66,79 +67,81 @@ def decode(
     x: Float[Array, "N H"],
     positions: Int[Array, " N"],
     segment_ids: Int[Array, " N"] | None,
-    cache: list[KeysAndValues] | None = None,
+    cache: KeysAndValues | None = None,
     *,
     shape: tuple[int, int] = (0, 0),
     layers: slice = slice(None),
-) -> tuple[Float[Array, "N H"], list[KeysAndValues] | None]:
+) -> tuple[Float[Array, "N H"], KeysAndValues | None]:
     """The hidden states of embedded tokens, and the cache with their keys and values added.
 
     A token attends to the earlier ones of its segment. The cache has a row for each segment, and
     without one `shape` bounds the count of segments and their length. A token whose segment is past
     the last is padding. `layers` runs only those, and only the last layer's states are normalised.
     """
-    chosen, every = range(config.layers)[layers], weights["layers"]
-    layer: Any = functools.partial(_layer, config, execution, shape, positions, segment_ids)
-    if cache is None and not isinstance(every, list):
-        # The backward pass recomputes all but the projections, and of many tokens those too.
-        kept = ["projection"] if len(x) <= _MANY_TOKENS else []
-        policy = jax.checkpoint_policies.save_only_these_names(*kept)
-        layer = jax.checkpoint(layer, prevent_cse=False, policy=policy)
-        x, _ = lax.scan(layer, x, jax.tree.map(lambda w: w[layers], every))
-    else:
-        cache = cache and list(cache)
-        for i in chosen:
-            own = every[i] if isinstance(every, list) else {k: w[i] for k, w in every.items()}
-            x, after = layer(x, own, cache and cache[i])
-            if cache:
-                cache[i] = after
+    rotation = _rotations(config, cache.length if cache else shape[1])[positions]
+
+    def layer(carry: _Carry, i: Int[Array, ""]) -> tuple[_Carry, None]:
+        (x, cache), own = carry, _Layer(weights["layers"], i, execution.precision)
+        qkv = own.project("qkv", _rms_norm(x, own["attention_norm"], config))
+        qkv += own["qkv_bias"] if config.qkv_bias else 0
+        qkv = qkv.reshape(len(x), -1, config.head_size)
+        queries, keys, values = jnp.split(qkv, [config.heads, config.heads + config.kv_heads], 1)
+        if config.qk_norm:
+            queries = _rms_norm(queries, own["query_norm"], config)
+            keys = _rms_norm(keys, own["key_norm"], config)
+        queries, keys = _rotate(queries, rotation), _rotate(keys, rotation)
+
+        if cache:
+            cache = cache.with_tokens(i, (keys, values), positions, segment_ids, execution)
+            read = cache.attend(i, queries, positions, segment_ids)
+        else:  # Attention alone gives each segment a row, so its cost grows with the longest.
+            at, kind = (segment_ids, positions), execution.precision
+            rows = (
+                jnp.zeros((*shape, *y.shape[1:]), kind).at[at].set(y.astype(kind))
+                for y in (queries, keys, values)
+            )
+            read = jax.nn.dot_product_attention(*rows, is_causal=True)[at].astype(jnp.float32)
+        x += own.project("out", read.reshape(len(x), -1))
+
+        gate, up = jnp.split(own.project("gate_up", _rms_norm(x, own["mlp_norm"], config)), 2, -1)
+        return (x + own.project("down", jax.nn.silu(gate) * up), cache), None
+
+    # The backward pass recomputes all but the projections, and of many tokens those too.
+    kept = ["projection"] if len(x) <= _MANY_TOKENS else []
+    policy = jax.checkpoint_policies.save_only_these_names(*kept)
+    step: Any = layer if cache else jax.checkpoint(layer, prevent_cse=False, policy=policy)
+    chosen = range(config.layers)[layers]
+    (x, cache), _ = lax.scan(step, (x, cache), np.array(chosen, np.int32))
     return _rms_norm(x, weights["norm"], config) if chosen.stop == config.layers else x, cache
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))  # So that it is traced once for all layers.
-def _layer(
-    config: DecoderConfig,
-    execution: Execution,
-    shape: tuple[int, int],
-    positions: Int[Array, " N"],
-    segment_ids: Int[Array, " N"] | None,
-    x: Float[Array, "N H"],
-    weights: Params,
-    cache: KeysAndValues | None = None,
-) -> tuple[Float[Array, "N H"], KeysAndValues | None]:
-    precision = execution.precision
+@dataclasses.dataclass
+class _Layer:
+    """One layer's weights, among those of all."""
 
-    def project(name: str, x: Float[Array, "N _"]) -> Float[Array, "N _"]:
-        if isinstance(matrix := weights[name], Quantized):
-            return matrix.times(x)
-        y = matmul(x, matrix.view(precision), precision, "oi")
-        if f"{name}_a" in weights:
-            y += matmul(matmul(x, weights[f"{name}_a"], precision), weights[f"{name}_b"], precision)
+    weights: Params
+    number: Int[Array, ""]
+    precision: str
+
+    def __getitem__(self, name: str) -> Any:
+        return jax.tree.map(lambda x: jnp.asarray(x)[self.number], self.weights[name])
+
+    def project(self, name: str, x: Float[Array, "N _"]) -> Float[Array, "N _"]:
+        each, precision = self.weights[name], self.precision
+        is_rounded = isinstance(each[0] if isinstance(each, list) else each, Quantized)
+
+        def times(matrix: Any, x: Any) -> Float[Array, "N _"]:
+            if is_rounded:
+                return matrix.times(x)
+            return matmul(x, matrix.view(precision), precision, "oi")
+
+        inputs = Quantized.of(x) if is_rounded else x
+        if isinstance(each, list):
+            return lax.switch(self.number, [functools.partial(times, w) for w in each], inputs)
+        y = times(self[name], inputs)
+        if f"{name}_a" in self.weights:
+            y += matmul(matmul(x, self[f"{name}_a"], precision), self[f"{name}_b"], precision)
         return checkpoint_name(y, "projection")
-
-    qkv = project("qkv", _rms_norm(x, weights["attention_norm"], config))
-    qkv = (qkv + weights.get("qkv_bias", 0)).reshape(len(x), -1, config.head_size)
-    queries, keys, values = jnp.split(qkv, [config.heads, config.heads + config.kv_heads], 1)
-    if config.qk_norm:
-        queries = _rms_norm(queries, weights["query_norm"], config)
-        keys = _rms_norm(keys, weights["key_norm"], config)
-    rotation = _rotations(config, cache.length if cache else shape[1])[positions]
-    queries, keys = _rotate(queries, rotation), _rotate(keys, rotation)
-
-    if cache:
-        cache = cache.with_tokens((keys, values), positions, segment_ids, execution)
-        read = cache.attend(queries, positions, segment_ids)
-    else:  # Attention alone gives each segment a row, so its cost grows with the longest.
-        at = segment_ids, positions
-        rows = (
-            jnp.zeros((*shape, *y.shape[1:]), precision).at[at].set(y.astype(precision))
-            for y in (queries, keys, values)
-        )
-        read = jax.nn.dot_product_attention(*rows, is_causal=True)[at].astype(jnp.float32)
-    x += project("out", read.reshape(len(x), -1))
-
-    gate, up = jnp.split(project("gate_up", _rms_norm(x, weights["mlp_norm"], config)), 2, -1)
-    return x + project("down", jax.nn.silu(gate) * up), cache
 
 
 def _rms_norm(

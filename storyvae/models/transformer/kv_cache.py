@@ -1,4 +1,4 @@
-"""One layer's key-value cache, and attention to it. G query heads share each of its heads."""
+"""The key-value cache, and attention to it. G query heads share each of its heads."""
 
 from typing import NamedTuple
 
@@ -14,22 +14,23 @@ from storyvae.spec.execution import Execution
 class KeysAndValues(NamedTuple):
     """A row for each story. Where `rows` is None, token i belongs to story i."""
 
-    keys: Shaped[Array, "B blocks kv_heads D block"]  # Both lie as their products read them.
-    values: Shaped[Array, "B blocks kv_heads block D"]
+    keys: Shaped[Array, "B layers blocks kv_heads D block"]  # Both lie as products read them.
+    values: Shaped[Array, "B layers blocks kv_heads block D"]
 
     @classmethod
-    def empty(cls, shape: tuple[int, int, int, int], execution: Execution) -> "KeysAndValues":
-        rows, heads, length, size = shape
+    def empty(cls, shape: tuple[int, ...], execution: Execution) -> "KeysAndValues":
+        rows, layers, heads, length, size = shape
         block, kind = execution.kv_block or length, storage_type(execution.kv_precision)
-        start = rows, -(-length // block), heads
+        start = rows, layers, -(-length // block), heads
         return cls(jnp.zeros((*start, size, block), kind), jnp.zeros((*start, block, size), kind))
 
     @property
     def length(self) -> int:
-        return self.keys.shape[1] * self.keys.shape[4]
+        return self.keys.shape[2] * self.keys.shape[5]
 
     def with_tokens(
         self,
+        layer: Int[Array, ""],
         new: tuple[Float[Array, "N kv_heads D"], ...],
         positions: Int[Array, " N"],
         rows: Int[Array, " N"] | None,
@@ -37,24 +38,25 @@ class KeysAndValues(NamedTuple):
     ) -> "KeysAndValues":
         keys, values = (stored(x, execution.kv_precision) for x in new)
         rows = jnp.arange(len(positions)) if rows is None else rows
-        block, place = jnp.divmod(positions, self.keys.shape[4])
+        block, place = jnp.divmod(positions, self.keys.shape[5])
         return KeysAndValues(
-            self.keys.at[rows, block, :, :, place].set(keys, mode="drop"),
-            self.values.at[rows, block, :, place].set(values, mode="drop"),
+            self.keys.at[rows, layer, block, :, :, place].set(keys, mode="drop"),
+            self.values.at[rows, layer, block, :, place].set(values, mode="drop"),
         )
 
     def attend(
         self,
+        layer: Int[Array, ""],
         queries: Float[Array, "N heads D"],
         positions: Int[Array, " N"],
         rows: Int[Array, " N"] | None,
     ) -> Float[Array, "N heads D"]:
         """To each story's tokens so far, a block at a time, so unused blocks are never read."""
-        _, blocks, heads, size, block = self.keys.shape
+        blocks, heads, size, block = self.keys.shape[2:]
         grouped = queries.reshape(len(queries), heads, -1, size) * size**-0.5
 
         def block_of(x: Array, i: Array | int) -> Float[Array, "N kv_heads _ _"]:
-            x = x[:, i] if rows is None else x.at[rows, i].get(mode="clip")
+            x = x[:, layer, i] if rows is None else x.at[rows, layer, i].get(mode="clip")
             return (x.astype("uint32") << 16).view("float32") if x.dtype == "uint16" else x
 
         def add_block(i: Array | int, sums: tuple[Array, ...]) -> tuple[Array, ...]:

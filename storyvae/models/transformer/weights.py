@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -45,11 +45,13 @@ def merged(base: Base, latent_size: int, lora: Params, precision: str) -> Params
         return _merged(base, latent_size, lora, lambda x: jnp.asarray(x, precision))
     cache = startup.disk_cache()
     code = (inspect.getmodule(x) for x in (merged, Quantized, principal_components))
-    key = base.checksum, base.config_checksum, [inspect.getsource(x) for x in code if x]
+    sources = [inspect.getsource(x) for x in code if x]
+    key = base.checksum, base.config_checksum, sources, jax.default_backend()
     weights = cache.cache(_quantized, ignore=["base"])(base, key, latent_size, lora)
     cache.reduce_size(_CACHE_LIMIT)
-    for i, layer in enumerate(weights["layers"]):  # One at a time, so that none is held twice.
-        weights["layers"][i] = jax.device_put(layer)
+    for each in weights["layers"].values():
+        for i in range(len(each) if isinstance(each, list) else 0):
+            each[i] = jax.device_put(each[i])  # One at a time, so that none is held twice.
     return weights
 
 
@@ -61,15 +63,15 @@ def _quantized(base: Base, key: object, latent_size: int, lora: Params) -> Param
 def _merged(base: Base, latent_size: int, lora: Params, keep: Callable[..., PyTree]) -> Params:
     read, factors = TensorReader(base), scaled(lora)
 
-    def layer(i: int) -> Iterator[tuple[str, PyTree]]:
-        for name in read.parts:
-            if (x := read.part(i, name)).ndim == 2:
-                yield name, keep(_add_product(x, factors[f"{name}_a"][i], factors[f"{name}_b"][i]))
-            else:
-                yield name, x.astype(np.float32)
+    def of_layers(name: str) -> PyTree:
+        parts = (read.part(i, name) for i in range(base.config.layers))
+        if name not in base.config.matrices():
+            return np.stack([*parts], dtype=np.float32)
+        each = [*map(keep, map(_add_product, parts, factors[f"{name}_a"], factors[f"{name}_b"]))]
+        is_cpu = jax.default_backend() == "cpu"
+        return each if is_cpu else jax.tree.map(lambda *x: jnp.stack(x), *each)
 
-    tables = _tables(read, latent_size, keep)
-    return {"layers": [dict(layer(i)) for i in range(base.config.layers)]} | tables
+    return _tables(read, latent_size, keep) | {"layers": {x: of_layers(x) for x in read.parts}}
 
 
 @jax.jit
