@@ -2,10 +2,13 @@
 
 import csv
 import json
+import re
 
 import pytest
 
 from storyvae.data.readers import read_stories
+from storyvae.errors import UserError
+from storyvae.evaluation.ratings import story_scores
 from storyvae.text.tokens import tokenize
 from tests.helpers import DEMO, snapshot
 
@@ -145,6 +148,17 @@ def test_a_sheet_under_another_raters_name_is_refused(refused, sheets):
     assert "keep each sheet's name" in refused("ratings", f"--sheets={folder}")
 
 
+def answer(path, scores, columns=("sense", "interest")):
+    """`scores(story)` gives the columns."""
+    rows = [[row["item"], *scores(row["story"])] for row in read(path)]
+    with path.open("w", newline="") as file:
+        csv.writer(file).writerows([["item", *columns], *rows])
+
+
+def figures(found, name="mean"):
+    return {system: [x[name] for x in row.values()] for system, row in found["systems"].items()}
+
+
 def test_the_blind_reading_counts_fours_and_fives_and_checks_its_reader(
     sheets, cli, refused, tmp_path
 ):
@@ -154,17 +168,87 @@ def test_the_blind_reading_counts_fours_and_fives_and_checks_its_reader(
     folder = sheets("--protocol=sense", f"--rated={tmp_path / 'rated.json'}")
     reader = {"one": 2, "two": 1, "three": 3, "four": 4, "five": 5}  # One swap: 1 - 6 * 2 / 120.
     rows = read(folder / "rater1.csv")
+    assert [*rows[0]] == ["item", "title", "story", "sense", "interest"]
     assert {row["title"] for row in rows} == {"(none)", *(row.title.lower() for row in ROWS[:12])}
     assert all(row["story"] == row["story"].lower() for row in rows)
-    with (folder / "rater1.csv").open("w", newline="") as file:
-        csv.writer(file).writerow(["item", "sense"])
-        for row in rows:
-            rated = row["story"].removeprefix("hi. john gave ")[:-1]
-            csv.writer(file).writerow([row["item"], reader.get(rated, 1 + size(row["story"]))])
+    assert re.findall(r"^(?:- |  )(\w+):", (folder / "instructions.txt").read_text(), re.M) == [
+        *("sense", *"54321"),
+        *("interest", *"54321"),
+    ]
+
+    def scores(story):
+        sense = reader.get(story.removeprefix("hi. john gave ")[:-1], 1 + size(story))
+        return sense, 6 - sense if story.startswith("hi.") else 3
+
+    answer(folder / "rater1.csv", scores)
     found = json.loads(cli("ratings", f"--sheets={folder}", "--json"))
-    means = {name: [x["mean"] for x in row.values()] for name, row in found["systems"].items()}
-    assert means == {"whole": [4, 100], "first": [3, 0], "formula": [2, 0]}
+    means = {name: row[:4] for name, row in figures(found).items()}
+    assert means == {"whole": [4, 3, 100, 100], "first": [3, 3, 0, 0], "formula": [2, 3, 0, 0]}
     assert found["spearman"] == pytest.approx(0.9)
-    assert "% makes sense" in cli("ratings", f"--sheets={folder}")
+    assert all(x is not None for row in figures(found, "margin").values() for x in row)
+    assert story_scores(str(folder), "utf-8") == {
+        (name, row.id): (sense, 3)
+        for name, sense in (("whole", 4), ("first", 3), ("formula", 2))
+        for row in ROWS[:12]
+    }
+    heading = cli("ratings", f"--sheets={folder}").splitlines()[0]
+    assert re.split(r"  +", heading)[1:] == [
+        "sense",
+        "interest",
+        "% makes sense",
+        "% good",
+        "length",
+    ]
     flags = "sheets", f"--systems={DEMO}", f"--references={DEMO}", f"--out={tmp_path / 'new'}"
     assert "mans_roc.json" in refused(*flags, "--protocol=sense", f"--rated={DEMO}")
+
+
+@pytest.fixture
+def reading(cli, tmp_path):
+    """Two sheets of five stories. They show 3, 5, 4, 6 and 3 tokens, as the fourth is cut."""
+    stories = "Ann ran.", "Bob didn't go.", "Cy ate it.", "Di sat on a red mat all day.", "Ed hid."
+    path, folder = tmp_path / "a.jsonl", tmp_path / "reading"
+    rows = ({"id": x[0], "title": f"Day {i}", "story": x} for i, x in enumerate(stories))
+    path.write_text("\n".join(map(json.dumps, rows)))
+    flags = "--protocol=sense", "--raters=2", "--words=6", f"--out={folder}"
+    cli("sheets", f"--systems=ours={path}", f"--references={path}", *flags)
+    return folder
+
+
+def test_a_story_is_good_only_if_one_rater_gives_it_both_scores(cli, reading):
+    one = {"a": (5, 2), "b": (4, 3), "c": (2, ""), "d": (5, ""), "e": ("", "")}
+    two = {"a": (3, 5), "b": (5, 4), "c": ("", 1), "d": ("", ""), "e": ("", "")}
+    answer(reading / "rater1.csv", lambda story: one[story[0]])
+    answer(reading / "rater2.csv", lambda story: two[story[0]])
+    found = json.loads(cli("ratings", f"--sheets={reading}", "--json"))
+    assert figures(found) == {"ours": pytest.approx([24 / 6, 15 / 5, 400 / 6, 200 / 4, 18 / 4])}
+    assert story_scores(str(reading), "utf-8") == {
+        ("ours", "A"): (4, 3.5),
+        ("ours", "B"): (4.5, 3.5),
+        ("ours", "C"): (2, 1),
+    }
+
+
+@pytest.mark.parametrize(
+    ("columns", "message"),
+    [(("sense", "interest"), "line 2: interest is '6'"), (("sense", "fun"), "named interest")],
+)
+def test_a_bad_or_missing_interest_is_refused(refused, reading, columns, message):
+    answer(reading / "rater1.csv", lambda story: (5, 6), columns)
+    assert message in refused("ratings", f"--sheets={reading}")
+
+
+def test_an_earlier_reading_of_sense_alone_keeps_its_figures(cli, tmp_path, caplog):
+    items = {f"S{i}": [str(i), "ours"] for i in range(4)}
+    key = {"format": "storyvae-sheets", "version": 1, "protocol": "sense", "systems": ["ours"]}
+    (tmp_path / "key.json").write_text(json.dumps(key | {"sheets": {"a.csv": items}, "human": {}}))
+    rows = (f"S{i},a title,a story.,{sense}\n" for i, sense in enumerate((5, 4, 4, 3)))
+    (tmp_path / "a.csv").write_text("item,title,story,sense\n" + "".join(rows))
+    found = json.loads(cli("ratings", f"--sheets={tmp_path}", "--json"))
+    assert found["systems"]["ours"] == {
+        "sense": {"mean": 4, "margin": None},
+        "% makes sense": {"mean": 75, "margin": None},
+    }
+    assert "answers" not in caplog.text
+    with pytest.raises(UserError, match="do not ask for interest"):
+        story_scores(str(tmp_path), "utf-8")

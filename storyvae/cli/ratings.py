@@ -2,7 +2,8 @@
 
 Reads the raters' filled sheets, saved under their own names beside key.json. Prints each system's
 mean score, or the first system's win rate against it, with 95% intervals, and the raters'
-agreement as Krippendorff's alpha.
+agreement as Krippendorff's alpha. For --protocol=sense it adds the share of stories that make sense
+(4 or 5), the share that are good (also an interest of 3 or more), and their mean length in tokens.
 """
 
 import json

@@ -2,8 +2,8 @@
 
 Writes a blind, shuffled CSV sheet for each human rater. With --protocol=scores they give each story
 1 to 3 for readability, consistency and wording. With --protocol=pairs they choose between the first
-system's story and another's. With --protocol=sense they say, from 1 to 5, whether each story of the
-first titles makes sense. Keep key.json from them. `storyvae ratings` reads the sheets back.
+system's story and another's. With --protocol=sense they give each story of the first titles 1 to 5
+for sense and for interest. Keep key.json from them. `storyvae ratings` reads the sheets back.
 """
 
 from absl import flags

@@ -15,9 +15,18 @@ from storyvae.data.columns import plain
 from storyvae.data.entries import ReadOptions
 from storyvae.data.tables import read_rows
 from storyvae.errors import UserError
-from storyvae.evaluation.sheets import KEY, MAKES_SENSE, PROTOCOLS, RATED, Protocol
+from storyvae.evaluation.sheets import (
+    CRITERIA,
+    INTERESTS,
+    KEY,
+    MAKES_SENSE,
+    PROTOCOLS,
+    RATED,
+    Protocol,
+)
 from storyvae.metrics import resampling
 from storyvae.metrics.agreement import krippendorff_alpha
+from storyvae.storage.migrations import Record
 from storyvae.storage.records import read_record
 
 _LOG = logging.getLogger(__name__)
@@ -28,25 +37,14 @@ class Rating(NamedTuple):
     system: str  # The one that was scored, or the first system's opponent.
     criterion: str
     value: int  # The score, or 100 if the first system won and 0 if it lost.
+    sheet: str = ""
 
 
 def summary(folder: str, encoding: str) -> dict[str, Any]:
     """Each system's mean, or the first one's win rate against it, and the raters' agreement."""
-    if not os.path.exists(path := os.path.join(folder, KEY)):
-        raise UserError(f"{folder} has no {KEY}; name the folder that `storyvae sheets` wrote.")
-    key = read_record(epath.Path(path), "sheets")
-    if not {"protocol", "systems", "sheets"} <= key.keys():
-        raise UserError(f"{path} is damaged; restore it, or run the same `storyvae sheets` again.")
-    (first, *others), criteria = key["systems"], PROTOCOLS[key["protocol"]].criteria
-    sheets = {
-        name: list(_ratings(os.path.join(folder, name), shown, key["protocol"], first, encoding))
-        for name, shown in key["sheets"].items()
-    }
-    if not (ratings := [rating for sheet in sheets.values() for rating in sheet]):
-        raise UserError(f"no sheet in {folder} has an answer; put the raters' files there first.")
-    for name, sheet in sheets.items():
-        if len(sheet) < (asked := len(key["sheets"][name]) * len(criteria)):
-            _LOG.warning("%s has %d of its %d answers.", name, len(sheet), asked)
+    key = _read_key(folder)
+    ratings = _read_sheets(folder, key, encoding)
+    (first, *others), criteria = key["systems"], key["criteria"]
 
     def of(criterion: str, system: str | None = None) -> list[Rating]:
         return [
@@ -56,18 +54,22 @@ def summary(folder: str, encoding: str) -> dict[str, Any]:
         ]
 
     def row(system: str) -> dict[str, Any]:
-        means = {criterion: _mean(of(criterion, system)) for criterion in criteria}
+        columns = {criterion: of(criterion, system) for criterion in criteria}
         if key["protocol"] != "sense":
-            return means | {"overall": _mean(of("overall", system))}
-        passed = [r._replace(value=100 * (r.value >= MAKES_SENSE)) for r in of("sense", system)]
-        return means | {"% makes sense": _mean(passed)}
+            columns["overall"] = of("overall", system)
+        else:
+            columns |= _shares(columns["sense"], columns.get("interest"))
+            if lengths := key.get("lengths", {}).get(system):
+                titles = {r.title for r in of("overall", system)}
+                columns["length"] = [Rating(x, system, "length", lengths[x]) for x in titles]
+        return {name: _mean(column) for name, column in columns.items()}
 
     pairs = [(r.value, key["human"][r.title]) for r in of("sense", RATED)]
     varies = len(pairs) > 1 and np.ptp(pairs, 0).all()
     return {
         "protocol": key["protocol"],
         "first": first,
-        "raters": sum(map(bool, sheets.values())),
+        "raters": len({r.sheet for r in ratings}),
         "answers": len(ratings),
         "systems": {x: row(x) for x in (others if key["protocol"] == "pairs" else key["systems"])},
         "agreement": {
@@ -76,18 +78,57 @@ def summary(folder: str, encoding: str) -> dict[str, Any]:
     } | ({"spearman": float(stats.spearmanr(pairs).statistic)} if varies else {})
 
 
-def _ratings(
-    path: str, shown: Mapping[str, Sequence[str]], protocol: str, first: str, encoding: str
-) -> Iterator[Rating]:
+def story_scores(folder: str, encoding: str) -> dict[tuple[str, str], tuple[float, float]]:
+    """Each (system, story id) that has both scores, with its mean sense and its mean interest."""
+    key = _read_key(folder)
+    if "interest" not in key["criteria"]:
+        raise UserError(
+            f"the sheets in {folder} do not ask for interest; write new ones with "
+            "`storyvae sheets --protocol=sense`."
+        )
+    stories: dict[tuple[str, str], dict[str, list[int]]] = collections.defaultdict(dict)
+    for r in sorted(_read_sheets(folder, key, encoding)):
+        stories[r.system, r.title].setdefault(r.criterion, []).append(r.value)
+    return {
+        (system, title): (float(np.mean(own["sense"])), float(np.mean(own["interest"])))
+        for (system, title), own in stories.items()
+        if system != RATED and len(own) == 2
+    }
+
+
+def _read_key(folder: str) -> Record:
+    if not os.path.exists(path := os.path.join(folder, KEY)):
+        raise UserError(f"{folder} has no {KEY}; name the folder that `storyvae sheets` wrote.")
+    key = read_record(epath.Path(path), "sheets")
+    if not {"protocol", "systems", "sheets"} <= key.keys():
+        raise UserError(f"{path} is damaged; restore it, or run the same `storyvae sheets` again.")
+    # An early key names no criteria, and its blind reading asked for sense alone.
+    return {"criteria": ["sense"] if key["protocol"] == "sense" else [*CRITERIA]} | key
+
+
+def _read_sheets(folder: str, key: Record, encoding: str) -> list[Rating]:
+    sheets = {name: list(_ratings(folder, name, key, encoding)) for name in key["sheets"]}
+    if not any(sheets.values()):
+        raise UserError(f"no sheet in {folder} has an answer; put the raters' files there first.")
+    for name, sheet in sheets.items():
+        if len(sheet) < (asked := len(key["sheets"][name]) * len(key["criteria"])):
+            _LOG.warning("%s has %d of its %d answers.", name, len(sheet), asked)
+    return [rating for sheet in sheets.values() for rating in sheet]
+
+
+def _ratings(folder: str, name: str, key: Record, encoding: str) -> Iterator[Rating]:
     """Those of one sheet, which may not have come back."""
-    answers = _answers(path, shown, PROTOCOLS[protocol], encoding) if os.path.exists(path) else ()
-    for item, criterion, answer in answers:
+    if not os.path.exists(path := os.path.join(folder, name)):
+        return
+    shown, first = key["sheets"][name], key["systems"][0]
+    protocol = PROTOCOLS[key["protocol"]]._replace(criteria=dict.fromkeys(key["criteria"], ""))
+    for item, criterion, answer in _answers(path, shown, protocol, encoding):
         title, *sides = shown[item]
-        if protocol != "pairs":
-            yield Rating(title, sides[0], criterion, answer + 1)
+        if key["protocol"] != "pairs":
+            yield Rating(title, sides[0], criterion, answer + 1, name)
         else:
             (opponent,) = set(sides) - {first}
-            yield Rating(title, opponent, criterion, 100 * (sides[answer] == first))
+            yield Rating(title, opponent, criterion, 100 * (sides[answer] == first), name)
 
 
 def _answers(
@@ -114,6 +155,17 @@ def _answers(
                 yield item, criterion, protocol.answers.index(whole)
             elif answer:
                 raise UserError(f"{where}: {criterion} is {answer[:20]!r}; {protocol.task}.")
+
+
+def _shares(sense: list[Rating], interest: list[Rating] | None) -> dict[str, list[Rating]]:
+    """As 100 or 0. Whether a story is good rests on the two scores that one rater gave it."""
+    passed = [r._replace(value=100 * (r.value >= MAKES_SENSE)) for r in sense]
+    if interest is None:
+        return {"% makes sense": passed}
+    interests = {(r.sheet, r.title): r.value >= INTERESTS for r in interest}
+    both = (r for r in passed if (r.sheet, r.title) in interests)
+    good = [r._replace(value=r.value * interests[r.sheet, r.title]) for r in both]
+    return {"% makes sense": passed, "% good": good}
 
 
 def _by_item(ratings: Sequence[Rating]) -> list[list[int]]:

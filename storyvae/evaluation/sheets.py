@@ -12,21 +12,30 @@ from storyvae.evaluation.systems import System
 from storyvae.evaluation.uniform import Speller
 from storyvae.storage import files
 from storyvae.storage.records import write_record
+from storyvae.text.tokens import tokenize
 
 CRITERIA = {
     "readability": "is the story grammatical?",
     "consistency": "does it keep to one theme, that of its title?",
     "wording": "is it told in varied, fresh words?",
 }
-_SENSE = """does the story make sense? A plain or dull one may. Ignore case and spacing, and where
-  the title is (none), judge the story alone.
+_SENSE = """does the story make sense? A plain or dull one may.
   5: it is grammatical, fits its title, and each sentence follows from the others
   4: it makes sense as a whole, with one small slip, such as an odd word, a gap or a repetition
   3: it can be followed, with one real fault: a contradiction, an impossible event, a muddled
      character, or leaving its title
   2: it has several such faults
   1: it is mostly nonsense"""
-MAKES_SENSE = 4  # The least score that counts.
+_INTEREST = """is the story worth reading?
+  5: it leaves you with a surprise, a joke or a feeling that lasts
+  4: it has specific details, and takes a turn that you could not tell from the title
+  3: it is complete: there is a wish or a problem, then a change, then a result
+  2: it goes through the obvious steps, or ends before they lead to anything
+  1: it keeps repeating one thing, or is not a story"""
+_READING = """Judge sense and interest separately, and give no credit for length itself.
+Ignore case and spacing, and where the title is (none), judge the story alone.
+"""
+MAKES_SENSE, INTERESTS = 4, 3  # The least scores that count. A good story has both.
 RATED, RATED_STORIES = "(rated)", 60  # Stories that people have rated, mixed in to check a reader.
 KEY = "key.json"
 
@@ -36,6 +45,7 @@ class Protocol(NamedTuple):
     answers: tuple[str, ...]
     task: str
     criteria: dict[str, str] = CRITERIA
+    notes: str = ""
 
 
 PROTOCOLS = {
@@ -43,7 +53,13 @@ PROTOCOLS = {
     "pairs": Protocol(
         ("story_a", "story_b"), ("A", "B"), "write A or B for the better story, even in a tie"
     ),
-    "sense": Protocol(("story",), tuple("12345"), "write a score from 1 to 5", {"sense": _SENSE}),
+    "sense": Protocol(
+        ("story",),
+        tuple("12345"),
+        "write a score from 1 to 5",
+        {"sense": _SENSE, "interest": _INTEREST},
+        _READING,
+    ),
 }
 
 
@@ -85,6 +101,10 @@ def write_sheets(
     ):
         items.append((Row(str(i), "(none)", (), ""), [RATED]))
         words[RATED, str(i)], human[str(i)] = spell([text]).split(), rating
+    shown = {item: " ".join(story[: study.words]) for item, story in words.items()}
+    lengths = {
+        name: {row.id: len(tokenize(shown[name, row.id])) for row in rows} for name in stories
+    }
     case = str.lower if study.protocol == "sense" else str
     # No two sheets share a code, nor do two studies, so a sheet under the wrong name is noticed.
     rng = random.Random(repr((study, words)))
@@ -103,18 +123,26 @@ def write_sheets(
                 for (row, group), code in zip(rng.sample(items, len(items)), codes, strict=False):
                     sides = rng.sample(group, len(group))
                     sheet[code] = [row.id, *sides]
-                    texts = (" ".join(words[name, row.id][: study.words]) for name in sides)
+                    texts = (shown[name, row.id] for name in sides)
                     cells = code, *map(case, (row.title, *texts)), *[""] * len(protocol.criteria)
                     writer.writerow(map(as_text, cells))
         write_record(
-            folder / KEY, "sheets", **study._asdict(), systems=[*stories], sheets=key, human=human
+            folder / KEY,
+            "sheets",
+            **study._asdict(),
+            criteria=[*protocol.criteria],
+            systems=[*stories],
+            sheets=key,
+            human=human,
+            lengths=lengths,
         )
         questions = "".join(
             f"- {name}: {question}\n" for name, question in protocol.criteria.items()
         )
         files.write_text(
             folder / "instructions.txt",
-            f"Read each row. In each empty column, {protocol.task}.\n\n{questions}\n"
-            "Leave the item column as it is, and save the sheet as CSV under the same name.\n",
+            f"Read each row. In each empty column, {protocol.task}.\n{protocol.notes}\n"
+            f"{questions}\nLeave the item column as it is, and save the sheet as CSV "
+            "under the same name.\n",
         )
     return len(items), sum(len(story) > study.words for story in words.values())
