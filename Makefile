@@ -39,10 +39,10 @@ notebooks: $(READY)
 	@copy=$$(mktemp -d) && trap 'rm -rf "$$copy"' EXIT && cp notebooks/*.ipynb "$$copy" && \
 	PATH="$(abspath $(BIN)):$$PATH" TMPDIR="$$copy" python .ci/execute_notebooks.py "$$copy"
 
-# Installs PyTorch, and downloads three small models.
+# Installs PyTorch, and downloads four small models.
 stand-ins: $(READY)
 	$(BIN)/python -m pip install --quiet --editable '.[stand-ins]' torch==2.13.0
-	$(BIN)/pytest -q tests/test_stand_ins.py tests/test_base.py
+	DOWNLOADS=1 $(BIN)/pytest -q tests/test_stand_ins.py tests/test_base.py tests/test_default_model.py
 
 # On a machine that has its own JAX, name that Python, as in DEVICE_PYTHON=python3.
 DEVICE_PYTHON ?= $(BIN)/python

@@ -93,35 +93,36 @@ _TRANSFORMER = {
 _TRANSFORMER_PARTS = {
     "family": "transformer",
     "vocab_size": 0,  # The base decides.
-    "latent_size": 256,
-    "residual_latent": True,
+    "latent_size": 384,
     "prior": "gaussian",
     "prior_size": 128,
-    "bag_size": 64,
     "plan": True,
     "cache_size": 0,
     "cache_hidden_size": 64,
 }
 _TRANSFORMER_TRAIN = {
-    "steps": (100, 400, 80),
-    "batch_size": (4, 8, 6),
+    "steps": (100, 450, 80),
+    "batch_size": (4, 12, 6),
     "learning_rate": (0.001, 0.0008, 0.0008),
-    "warmup_fraction": (0.03, 0.03, 0.03),
+    "warmup_fraction": (0.04, 0.04, 0.04),
     "decay_fraction": (0.8, 0.8, 0.8),
-    "free_bits": (80.0, 80.0, 80.0),
+    "free_bits": (16.0, 16.0, 16.0),
+    "kl_anneal_fraction": (0.0, 0.0, 0.0),
     "negatives": (0, 0, 0),
     "log_every": (10, 10, 5),
-    "checkpoint_every": (50, 100, 20),
-    "validate_every": (100, 400, 80),
+    "checkpoint_every": (50, 50, 20),
+    "validate_every": (100, 225, 80),
     "validation_stories": (64, 64, 12),
     "patience": (0, 0, 0),
 }
 _TRANSFORMER_DECODING = Decoding(
     temperature=0.5,
     plan_temperature=0.35,
-    latent_temperature=0.1,
+    latent_temperature=0.0,
     name_temperature=1.0,
     first_temperature=1.0,
+    stop_penalty=1.0,
+    always_plan=False,
 )
 
 
@@ -166,7 +167,7 @@ def preset_config(preset: str, scale: str) -> ConfigDict:
         config.model = at(scale, _TRANSFORMER) | _TRANSFORMER_PARTS | PRETRAINED[preset]
         config.train.update(at(scale, _TRANSFORMER_TRAIN))
         config.precision = "float32" if scale == "tiny" else "bfloat16"
-        decoding = _TRANSFORMER_DECODING.changed(best_of=1 if scale == "tiny" else 4)
+        decoding = _TRANSFORMER_DECODING.changed(best_of=1 if scale == "tiny" else 8)
     elif preset == "hierarchical":
         config.model = at(scale, _CONVOLUTIONAL) | {"family": "convolutional", "fusion": False}
         config.train.update(at(scale, _CONVOLUTIONAL_TRAIN))

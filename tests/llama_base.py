@@ -58,7 +58,8 @@ def logits(ids):
     return states(ids) @ np.float64(tensors()["lm_head.weight"]).T
 
 
-def states(ids):
+def states(ids, middle=lambda x: x):
+    """`middle` changes the states between the two layers."""
     w = {name[:-7].removeprefix("model."): np.float64(x) for name, x in tensors().items()}
 
     def norm(x, name):
@@ -78,6 +79,7 @@ def states(ids):
 
     x = w["embed_tokens"][ids]
     for at in ("layers.0.", "layers.1."):
+        x = middle(x) if at == "layers.1." else x
         h, reads = norm(x, at + "input_layernorm"), []
         q, k, v = ((h @ w[f"{at}self_attn.{n}_proj"].T).reshape(len(x), -1, 8) for n in "qkv")
         for head in range(4):

@@ -61,9 +61,7 @@ def programs(name, base, execution):
     spec, tokenizer = PRESETS.get(name, CONV), TOKENIZER
     if name == "transformer_cvae":
         tokenizer = open_base(base).tokenizer
-        spec = TransformerSpec(
-            len(tokenizer.tokens), base, 2, 3, 7, 9, True, 5, 4, "gaussian", True
-        )
+        spec = TransformerSpec(len(tokenizer.tokens), base, 2, 3, 7, True, 5, 4)
     train, model = TrainSpec(8, 4, dropout=0.1), build(spec, execution)
     state = state_of(random_params(spec))._replace(frozen=spec.frozen_params(execution.precision))
     split, description = Split.pack(random_stories(0, [6] * 4)), Description(spec, tokenizer, 5)

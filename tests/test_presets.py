@@ -169,10 +169,9 @@ def test_a_preset_is_the_recipe_of_its_results(choice, path, changes):
     assert config.model.title_in_cache == ("cache" in choice)
 
 
-@pytest.mark.parametrize(("scale", "name"), [("small", "smol-360m"), ("paper", "smol-1.7b")])
-def test_a_pretrained_preset_is_the_recipe_of_its_shipped_model(scale, name):
-    stored = json.loads((NAMED_MODELS[name] / "model.json").read_text())
-    config = read_config(f"transformer_cvae,{scale}")
+def test_a_pretrained_preset_is_the_recipe_of_the_default_model():
+    stored = json.loads((NAMED_MODELS["smol-360m"] / "model.json").read_text())
+    config = read_config("transformer_cvae,small")
     assert recipe(config.train) == recipe(stored["training"]["train"])
     assert (dict(config.model) | {"vocab_size": 49156}).items() <= stored["model"].items()
     assert (stored["decoding"] | {"max_tokens": None}).items() <= dict(config.decoding).items()

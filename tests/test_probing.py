@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import math
 
 import jax
 import numpy as np
@@ -162,7 +163,9 @@ def test_moves_are_decodes_of_the_right_latents():
     assert model.interpolate(STORY, other, 1) == model.decode("w20", b)
     way = model.direction(["w8 w9", "w10"], ["w11"])
     means = [model.encode(text).mean[0] for text in ("w8 w9", "w10", "w11")]
-    np.testing.assert_allclose(way, (means[0] + means[1]) / 2 - means[2], atol=1e-6)
+    difference = (means[0] + means[1]) / 2 - means[2]
+    length = 2.5 * np.mean([math.dist(x, model.prior("w8").mean[0]) for x in means])
+    np.testing.assert_allclose(way, difference * length / math.hypot(*difference), atol=1e-5)
     assert (
         model.move(STORY, way, 9, temperature=0)
         == model.decode("w6 w7", a + 9 * way)
@@ -253,7 +256,7 @@ def test_a_story_in_a_notebook_is_text():
     assert all(text in shown for text in ("&lt;i&gt;", "a &lt; b &amp; &lt;img&gt;", "&lt;u&gt;"))
 
 
-def test_best_of_keeps_the_likeliest_draft_less_its_repeats():
+def test_best_of_keeps_the_draft_whose_tokens_are_likeliest_and_repeat_least():
     """With no latent and no plan, `score` is exact."""
     generator = LoadedModel(*parts(PRESETS["s2s"]), PLAIN)
     model, titles = StoryModel(generator), ["w6 w7", "w9", "w12 w8"]
@@ -261,7 +264,8 @@ def test_best_of_keeps_the_likeliest_draft_less_its_repeats():
 
     def merit(story):
         counts = collections.Counter(story.story.lower().split())
-        return model.score(story).log_likelihood.sum() - sum(n - 1 for n in counts.values())
+        repeats = sum(n - 1 for n in counts.values())
+        return (model.score(story).log_likelihood.sum() - repeats) / counts.total()
 
     best = [max(drafts[i : i + 3], key=merit) for i in range(0, 18, 3)]
     expected = [dataclasses.replace(story, sample=i % 2) for i, story in enumerate(best)]

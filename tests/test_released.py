@@ -112,7 +112,8 @@ def test_a_stored_transformer_run_resumes_on_stored_data(cli, transformer, tmp_p
     record["train"]["learning_rate"] = 1e-9
     (workdir / "run.json").write_text(json.dumps(record))
     fields = f"model.base={RELEASED / 'transformer' / 'base'}", "train.steps=21"
-    flags = f"--flagfile={transformer / 'train.flags'}", f"--data={transformer / 'data'}"
+    stored = [x for x in (transformer / "train.flags").read_text().split() if "bag_size" not in x]
+    flags = *stored, f"--data={transformer / 'data'}"
     flags += (*(f"--config.{x}" for x in fields), "--config.train.learning_rate=1e-9")
     assert "Resuming from step 20" in cli("train", *flags, f"--workdir={workdir}")
     *earlier, before, after = losses(workdir)

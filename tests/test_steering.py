@@ -64,7 +64,7 @@ def test_fill_keeps_the_draft_under_which_the_later_sentences_are_likeliest(monk
     model = model_of(PRESETS["s2s"])
     seen, choose = [], writer.best_draft
 
-    def spy(tokenizer, given, drafts):
+    def spy(tokenizer, given, drafts, reranker):
         own = [tokenizer.decode(x.lines[1]) for x in drafts]
         seen.append([(STORY.sentences[0], text, *STORY.sentences[2:]) for text in own])
         return choose(tokenizer, given, [x._replace(is_cut=False) for x in drafts])
@@ -228,6 +228,7 @@ def test_an_unknown_name_in_the_opening_is_warned_of():
         (lambda m: m.move(STORY, np.ones(3), "far"), "amount is a str"),
         (lambda m: m.move(STORY, np.ones(3), index=4), "no sentence 4"),
         (lambda m: m.score(STORY, draws=2.5), "draws is 2.5"),
+        (lambda m: m.direction(["w8"], ["w8"]), "the same mean"),
         (lambda m: m.encode([STORY, 3]), "the story is 3"),
         (lambda m: Story(title="a", sentences="Hello"), "must be a list"),
         (lambda m: dataclasses.replace(STORY, title=None), "holds None"),

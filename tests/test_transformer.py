@@ -24,9 +24,9 @@ from storyvae.models.batch import PackedShape, StoryBatch, decoder_inputs
 from storyvae.models.loss import loss_sums
 from storyvae.models.parts.latent import LatentInput
 from storyvae.models.registry import build
-from storyvae.models.transformer import residual
 from storyvae.models.transformer.base import open_base
 from storyvae.models.transformer.kv_cache import KeysAndValues
+from storyvae.models.transformer.legacy import LegacySpec
 from storyvae.models.transformer.sequence import Fields
 from storyvae.models.transformer.spec import TransformerSpec
 from storyvae.nn.dropout import Dropout
@@ -34,9 +34,9 @@ from storyvae.runtime import devices
 from storyvae.spec.decoding import Decoding
 from storyvae.spec.execution import Execution
 from storyvae.storage.model_folder import Description, SavedModel
-from storyvae.types import BOS, EOS, PAD, UNK
+from storyvae.types import EOS, PAD, UNK
 from tests import llama_base
-from tests.helpers import FAST, PLAIN, assert_trees_close, in_float64, random_params
+from tests.helpers import FAST, PLAIN, assert_trees_close, random_params
 
 STORY = Story(title="The dog", sentences=("Tom had a dog.", "It ran.", "He was sad!"))
 
@@ -44,9 +44,10 @@ STORY = Story(title="The dog", sentences=("Tom had a dog.", "It ran.", "He was s
 @functools.cache
 def loaded(base, **switches):
     tokenizer = open_base(base).tokenizer
-    fields = {"latent_size": 3, "residual_latent": True, "plan": True, "cache_size": 5} | switches
-    spec = TransformerSpec(
-        len(tokenizer.tokens), base, 2, prior_size=7, bag_size=9, cache_hidden_size=4, **fields
+    fields = {"latent_size": 3, "plan": True, "cache_size": 5} | switches
+    kind = functools.partial(LegacySpec, bag_size=9) if "residual_latent" in fields else None
+    spec = (kind or TransformerSpec)(
+        len(tokenizer.tokens), base, 2, prior_size=7, cache_hidden_size=4, **fields
     )
     decoding = Decoding(temperature=1, plan_temperature=1, max_tokens=11)
     return LoadedModel(Description(spec, tokenizer, 3, decoding), random_params(spec, 0.1), PLAIN)
@@ -86,7 +87,17 @@ def with_z_in_the_inputs(base):
     return loaded(base, residual_latent=False)
 
 
-@pytest.mark.parametrize("loaded_for", [loaded, with_z_in_the_inputs, control_of])
+def with_a_residual_z(base):
+    return loaded(base, residual_latent=True)
+
+
+def with_a_wide_z(base):
+    return loaded(base, latent_size=9)
+
+
+@pytest.mark.parametrize(
+    "loaded_for", [with_a_wide_z, with_a_residual_z, with_z_in_the_inputs, control_of]
+)
 def test_cached_steps_equal_teacher_forcing_with_an_ending_given(base, loaded_for):
     own = loaded_for(base)
     model = build(own.description.spec, dataclasses.replace(PLAIN, kv_block=4))
@@ -101,23 +112,18 @@ def test_cached_steps_equal_teacher_forcing_with_an_ending_given(base, loaded_fo
             return model.bind({"params": params})
 
         body = batch._replace(lines=batch.lines.at[:, 2].set(0), plan=batch.plan.at[:, 2].set(0))
-        forced = bound()._force(
-            Fields(body, batch.lines[:, 2], jnp.full(2, 3), jnp.ones(2, bool)), noise
-        )
+        forced = bound()._force(Fields(body, batch.lines[:, 2], jnp.full(2, 3)), noise, jnp.ones(2))
         z = forced.latent.posterior.sample(noise) if forced.latent else noise
 
         def sentence(story, i):
             state, context = bound().begin_sentence(
                 story, i, LatentInput(noise[:, 0], None, jnp.asarray(z)[:, i])
             )
-            start = jnp.full((2, 1), EOS)
+            start, context = jnp.full((2, 1), EOS), context._replace(variance=jnp.ones(2))
             keyword = jnp.concatenate([start, batch.plan[:, i]], 1) * model.spec.plan
             tokens = jnp.concatenate([keyword, decoder_inputs(batch.lines[:, i])], 1)
             state, logits = lax.scan(lambda s, x: bound().step(s, x, context), state, tokens.T)
-            prior = bound().latent.sample(
-                8 * story.hidden / jnp.linalg.norm(story.hidden, axis=1)[:, None],
-                LatentInput(0 * noise[:, 0], None),
-            )
+            prior = bound().begin_sentence(story, i, LatentInput(0 * noise[:, 0], None))[1].z
             return bound().end_sentence(story, i, batch.lines[:, i], state), (logits, prior)
 
         _, (logits, priors) = lax.scan(sentence, bound().begin_story(batch, 36), jnp.arange(2))
@@ -135,22 +141,20 @@ def test_cached_steps_equal_teacher_forcing_with_an_ending_given(base, loaded_fo
             expected = features.states[:, :2] @ features.layer.table.T + features.layer.bias
             mask = targets[:, :2] > 0
             np.testing.assert_allclose(stepped[mask], expected[mask], atol=1e-3)
-    if forced.latent:
+    if forced.latent and loaded_for is not with_a_residual_z:  # That one holds an offset.
         np.testing.assert_allclose(priors, forced.latent.prior.mean[:, :2], atol=1e-4)
 
 
-@pytest.mark.parametrize("loaded_for", [loaded, with_z_in_the_inputs])
-def test_every_weight_learns_and_the_frozen_softmax_gives_the_plain_gradient(base, loaded_for):
-    own = loaded_for(base)
+def test_every_weight_learns_and_the_frozen_softmax_gives_the_plain_gradient(base):
+    own = loaded(base)
     spec = own.description.spec
     frozen = jax.device_put(spec.frozen_params("float32"))
     batch = forced_batch(own.description, [own.encode(STORY)], 2)
 
     def gradient(execution):
         def loss(params):
-            return loss_sums(
-                build(spec, execution), params | frozen, batch, np.ones((2, 3, 3), "f4")
-            ).total(1, 1)
+            model, noise = build(spec, execution), np.ones((2, 3, 3), "f4")
+            return loss_sums(model, params | frozen, batch, noise, free_bits=1e4).total(1, 1)
 
         return jax.jit(jax.grad(loss))(random_params(spec, 0.1))
 
@@ -159,8 +163,7 @@ def test_every_weight_learns_and_the_frozen_softmax_gives_the_plain_gradient(bas
         gradient(PLAIN),
     )
     for (path, a), b in zip(jax.tree.leaves_with_path(fast), jax.tree.leaves(plain), strict=True):
-        # A story that has a residual z trains z's own weights, its prior's among them, and no more.
-        is_unused = spec.residual_latent and path[0].key in ("z_to_states", "lora", "markers")
+        is_unused = path[0].key == "reranker"  # The prior learns, though all of the KL is free.
         assert is_unused or 0 <= np.linalg.norm(a - b) < 1e-2 * np.linalg.norm(b), path
 
 
@@ -219,33 +222,6 @@ def test_a_packed_storys_loss_and_gradient_are_its_own(base):
     assert_trees_close(of(stories, noise), apart, rtol=1e-3, atol=1e-2)
 
 
-def test_the_residual_latents_bound_is_the_references(base):
-    """With no adapter, z only adds to the base's logits, by the formulas of residual.py."""
-    own = loaded(base, plan=False, cache_size=0)
-    params = jax.tree.map(np.zeros_like, random_params(own.description.spec))
-    params["latent"]["prior"]["out"]["bias"][:3] = prior = np.array([0.3, -0.2, 0.1])
-    model, story = LoadedModel(own.description, params, PLAIN), own.encode(STORY)
-    (scored,), tables = score_stories(model, [story]), in_float64(params_of(model)["base"])
-
-    vectors = (tables["output"] - tables["centre"]) @ tables["components"]
-    vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
-    (newline,), (colon,) = map(own.description.tokenizer.base_ids, "\n:")
-    ids, expected = [0, *own.description.tokenizer.base_ids("Title: The dog")], []
-    for line, noise in zip(story.lines, scored.noise[0], strict=True):
-        mean = (3 / 12) ** 0.5 * vectors[line[:-1]].sum(0)
-        ids += [newline, colon, *(x - 4 for x in line[:-1])]
-        remaining, nats = mean + noise - prior, -((mean - prior) ** 2).sum() / 2
-        for state, token in zip(llama_base.states(ids)[-len(line) :], line, strict=True):
-            state = state + (3 / 12) ** 0.5 / 3 * remaining @ tables["components"].T
-            nats += log_softmax(state @ tables["output"].T + tables["bias"])[token]
-            remaining = remaining - vectors[token] * (remaining @ vectors[token])
-        expected.append(nats)
-    np.testing.assert_allclose(scored.bound, expected, rtol=1e-4)
-    score = StoryModel(model).score(STORY)
-    np.testing.assert_allclose(score.bound, expected, rtol=1e-4)
-    assert abs(score.log_likelihood - score.bound).min() > 0.01
-
-
 def test_the_sampler_returns_the_scorers_log_probabilities(base):
     own = loaded(base, latent_size=0)
     sampler = TokenSampler.of(
@@ -287,11 +263,11 @@ def test_training_drops_each_field_at_its_rate():
     lines = np.tile([[7, 3], [8, 3]], (4000, 1, 1))
     stories = StoryBatch(lines[:, 0], lines, lines[..., :1])
     dropout = Dropout(jax.random.split(jax.random.key(0), 4000), 0, 0)
-    (title, body, plan, _), ending, counts, has_latent = jax.jit(
-        lambda: Fields.of(stories).dropped(dropout, False, True)
+    (title, body, plan, _), ending, counts = jax.jit(
+        lambda: Fields.of(stories).dropped(dropout, False)
     )()
-    found = title[:, 0] == UNK, plan[:, 0, 0] == 0, ~has_latent, ending[:, 0] == 8
-    np.testing.assert_allclose(np.mean(found, 1), [0.1, 0.25, 0.85, 0.15], atol=0.025)
+    found = title[:, 0] == UNK, plan[:, 0, 0] == 0, ending[:, 0] == 8
+    np.testing.assert_allclose(np.mean(found, 1), [0.1, 0.35, 0.2], atol=0.025)
     assert (body[:, 1] + ending == lines[:, 1]).all()
     assert (counts == 2).all()
 
@@ -331,46 +307,6 @@ def test_without_its_plan_a_model_writes_as_one_that_has_none(base):
     assert story == StoryModel(control).generate("A", opening="It ran.")
     with pytest.raises(UserError, match="leave plan on"):
         StoryModel(own).generate("A", keywords="dog", plan=False)
-
-
-def test_the_latent_methods_work(base):
-    model = StoryModel(loaded(base))
-    z = model.encode(STORY).mean
-    assert z.shape == model.prior(STORY).mean.shape == (3, 3)
-    assert model.decode(STORY.title, z, seed=1) != model.decode(STORY.title, z + 9, seed=1)
-    assert len(model.decode(STORY.title, z[:2]).sentences) == 2
-    assert model.move(STORY, np.ones(3), 1e-4).sentences == STORY.sentences
-    assert model.redraw(STORY, 1, temperature=0).sentences[::2] == STORY.sentences[::2]
-
-
-def test_a_residual_latent_at_its_priors_mean_changes_nothing(base):
-    own = loaded(base, cache_size=0)
-    description = loaded(base, latent_size=0, cache_size=0).description
-    model, without = (
-        StoryModel(own),
-        StoryModel(LoadedModel(description, params_of(own), PLAIN)),
-    )
-    assert model.generate("A", latent_temperature=0) == without.generate("A")
-    assert model.generate("A", latent_temperature=9) != without.generate("A")
-    control = StoryModel(LoadedModel(control_of(base).description, params_of(own), PLAIN))
-    np.testing.assert_allclose(
-        model.score(STORY).log_likelihood, control.score(STORY).log_likelihood, rtol=1e-4
-    )
-
-
-def test_a_residual_latent_favours_its_sentences_tokens_until_they_are_written():
-    table = np.random.default_rng(0).normal(size=(400, 200)) * np.linspace(1, 9, 200) + 5
-    base, bag = residual.principal_components(table, 128), np.array([7, 50, 300])
-    coordinates = (table[4:] - base["centre"]) @ base["components"]
-    np.testing.assert_allclose(np.cov(coordinates.T, bias=True), np.eye(128) / 128, atol=1e-6)
-
-    tokens = np.array([[[BOS, 50, PAD, 7, BOS]]])
-    offset = residual.token_vectors(base, table, bag).sum(0)[None, None]
-    each = residual.remaining_at_each(offset, tokens, residual.token_vectors(base, table, tokens))
-    favoured = each[0, 0] @ base["components"].T @ (table - base["centre"]).T > 0.6
-    assert [set(np.flatnonzero(x)) for x in favoured] == [
-        {7, 50, 300}, {7, 300}, {7, 300}, {300}, {7, 50, 300}
-    ]  # fmt: skip
 
 
 def test_a_run_trains_resumes_exports_and_notices_another_base(cli, refused, base, tmp_path):

@@ -43,6 +43,7 @@ _FILL_OPTIONS = {"decoding", *options_of(Decoding)} - {"sentences"}
 _LATENT_OPTIONS = _FILL_OPTIONS - {"best_of"}
 _COUPLED_OPTIONS = {"temperature", "min_tokens", "max_tokens"}
 _FILL_DRAFTS, _MOVE_TEMPERATURE = 4, 0.5
+_FULL_STEP = 2.5  # It must outweigh the words that a sentence already has.
 
 
 class StoryModel:
@@ -223,15 +224,22 @@ class StoryModel:
     def direction(
         self, toward: Iterable[StoryLike], away: Iterable[StoryLike]
     ) -> Float[np.ndarray, " Z"]:
-        """From the mean z of the sentences in `away` to that of the sentences in `toward`."""
+        """From the mean z of the sentences in `away` toward that of the sentences in `toward`.
 
-        def centre(group: Iterable[StoryLike]) -> Float[np.ndarray, " Z"]:
+        The difference of two means shrinks as they cover more sentences, so its length is set by
+        their mean distance from their priors. An `amount` of 1 is then a full step.
+        """
+
+        def offsets(group: Iterable[StoryLike]) -> Float[np.ndarray, "N Z"]:
             if isinstance(group, StoryLike) or not (members := as_stories(group)):
                 raise UserError("direction takes two lists, each with at least one sentence.")
-            each = self._scores(members)
-            return np.concatenate([s.posterior.mean - s.prior.mean for s in each]).mean(0)
+            return np.concatenate([s.posterior.mean - s.prior.mean for s in self._scores(members)])
 
-        return centre(toward) - centre(away)
+        ends = offsets(toward), offsets(away)
+        if not (way := ends[0].mean(0) - ends[1].mean(0)).any():
+            raise UserError("toward and away have the same mean; give sentences that differ.")
+        length = _FULL_STEP * np.linalg.norm(np.concatenate(ends), axis=1).mean()
+        return way * length / np.linalg.norm(way)
 
     def save_direction(
         self, direction: ArrayLike, path: str | os.PathLike[str], *, overwrite: bool = False

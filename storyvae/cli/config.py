@@ -69,7 +69,8 @@ def chosen(config: ConfigDict, overrides: Sequence[str], run: Run | None) -> dic
         preset = traverse_util.flatten_dict(read_config(config.preset).to_dict(), sep=".")
     named = re.findall(r"config\.([\w.]+)", " ".join(overrides))
     if run and run.preset is None:
-        named += {x for x in own if x.startswith(("model.", "preset"))} - CHANGED_IN_PRESETS
+        changed = CHANGED_IN_PRESETS.get(config.model.family, set())
+        named += {x for x in own if x.startswith(("model.", "preset"))} - changed
     kept = {k: x for k, x in own.items() if x is not None and (k in named or x != preset.get(k))}
     return {"model": {}, "train": {}, "decoding": {}} | traverse_util.unflatten_dict(kept, sep=".")
 

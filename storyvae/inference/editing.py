@@ -17,7 +17,6 @@ from storyvae.spec.checks import MAX_LINE_TOKENS
 from storyvae.spec.decoding import Decoding, Request
 
 _SAMPLE = 2**20  # Past any of `generate`'s, so that a redrawn sentence gets another z.
-_GUIDANCE = 1.5  # Training's z is half noise, and a mean has none. More breaks the grammar.
 
 
 class Edit(NamedTuple):
@@ -27,11 +26,18 @@ class Edit(NamedTuple):
 
 
 def fill_gaps(model: LoadedModel, edits: Sequence[Edit], request: Request) -> list[Story]:
-    sampler = TokenSampler.of(request.decoding, model.description.tokenizer)
-    if any(edit.latents is not None for edit in edits):
-        sampler = dataclasses.replace(sampler, guidance=_GUIDANCE)
-    written = write_all(model, _prompts(edits, request), sampler)
-    return [_retold(model, *pair) for pair in zip(edits, written, strict=True)]
+    def plans(edit: Edit) -> bool:
+        pairs = zip(edit.given.lines, edit.given.plan, strict=False)
+        return model.description.plans(request.decoding, any(k and not x for x, k in pairs))
+
+    prompts = _prompts(edits, request)
+    stories: dict[int, Story] = {}
+    for plan in {*map(plans, edits)}:
+        sampler = TokenSampler.of(request.decoding, model.description.tokenizer, plan=plan)
+        some = [i for i, edit in enumerate(edits) if plans(edit) == plan]
+        written = _write(model, [edits[i] for i in some], [prompts[i] for i in some], sampler)
+        stories.update(zip(some, written, strict=True))
+    return [stories[i] for i in range(len(edits))]
 
 
 def between(model: LoadedModel, start: Edit, end: Edit, at: float) -> Edit:
@@ -40,9 +46,7 @@ def between(model: LoadedModel, start: Edit, end: Edit, at: float) -> Edit:
     if len(a) != len(b):
         raise UserError(f"the stories have {len(a)} and {len(b)} sentences; make them equal.")
     story, (title, _, plan), _ = end if at > 0.5 else start
-    if (
-        model.description.spec.traits.optional_latent
-    ):  # Its z holds the sentence, and needs no help.
+    if model.description.spec.traits.optional_latent:  # Its z holds the sentence, unaided.
         title, plan = title if start.story.title == end.story.title else model.encode.title(""), []
     return Edit(story, EncodedStory(title, [[]] * len(a), plan), a + at * (b - a))
 
@@ -66,22 +70,27 @@ def move(
         return fill_gaps(model, moved, request)
 
     plan = not model.description.spec.traits.plan_inline  # A keyword would pin its sentence.
-    old, new = (
-        [
-            x if plan else x._replace(story=x.story._replace(plan=[]))
-            for x in _prompts(some, request)
-        ]
-        for some in (edits, moved)
-    )
     decoding = _with_room_for(edits, request.decoding, model.description.decoding)
     sampler = TokenSampler.of(decoding, model.description.tokenizer, plan=plan)
-    prompts = [x._replace(original=original) for x, original in zip(new, old, strict=True)]
-    written = write_all(model, prompts, dataclasses.replace(sampler, coupled=True, drafts=2))
-    stories = []
-    for edit, own in zip(edits, written, strict=True):
-        if not plan:
+    pairs = zip(_prompts(moved, request), _prompts(edits, request), strict=True)
+    prompts = [x._replace(original=original) for x, original in pairs]
+    return _write(model, edits, prompts, dataclasses.replace(sampler, coupled=True, drafts=2))
+
+
+def _write(
+    model: LoadedModel, edits: Sequence[Edit], prompts: Sequence[Prompt], sampler: TokenSampler
+) -> list[Story]:
+    """With a sampler that does not plan, a new sentence's keyword is read from it."""
+
+    def unplanned(x: Prompt) -> Prompt:
+        original = x.original and unplanned(x.original)
+        return x._replace(story=x.story._replace(plan=[]), original=original)
+
+    stories, prompts = [], prompts if sampler.plan else [*map(unplanned, prompts)]
+    for edit, own in zip(edits, write_all(model, prompts, sampler), strict=True):
+        if not sampler.plan:
             read = model.encode.plan_of(own.title, own.lines)
-            each = zip(edit.given.lines, own.lines, edit.given.plan, read, strict=True)
+            each = zip(edit.given.lines, own.lines, edit.given.plan or read, read, strict=True)
             own = own._replace(plan=[kept if a == b else found for a, b, kept, found in each])
         stories.append(_retold(model, edit, own))
     return stories

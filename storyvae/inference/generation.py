@@ -35,7 +35,8 @@ class Generation:
             )
         is_counted = bool(decoding.sentences or request.fill.strip())
         ends = description.spec.open_ended and not is_counted
-        self.sampler = TokenSampler.of(decoding, description.tokenizer, ends, request.plan)
+        plans = request.plan and description.plans(decoding, any(self._keywords))
+        self.sampler = TokenSampler.of(decoding, description.tokenizer, ends, plans)
         self._texts = self._given_sentences(decoding.sentences or description.sentences)
         if len(self._keywords) > (gaps := self._texts.count(GAP)) or not gaps:
             raise UserError(
@@ -96,7 +97,9 @@ class Generation:
         return Prompt(self._given(row.title, texts), request.seed, number, sample, shifts=shifts)
 
     def story(self, written: EncodedStory, row: Row, number: int, sample: int) -> Story:
-        """With the given sentences as they were typed."""
+        """With the given sentences as they were typed. A plan that was not written is read."""
+        if self._request.plan and not self.sampler.plan:
+            written = written._replace(plan=self._model.encode.plan_of(*written[:2]))
         own, plan = self._model.encode.decode(written.lines, written.plan)
         pairs = zip(self._texts_of(row, number, sample), own, strict=False)
         sentences = tuple(new if text == GAP else text for text, new in pairs)
@@ -114,7 +117,7 @@ class Generation:
         """The user's keywords go to the gaps. With none, a plan may start from the title's."""
         encode = self._model.encode
         story = encode.with_gaps(ids := encode.title(title), texts)
-        if not (self._request.plan and story.plan):
+        if not (self.sampler.plan and story.plan):
             return story._replace(plan=[])
         own = iter(self._keywords or ([] if story.lines[0] else encode.plan_of(ids, [])))
         return story._replace(plan=[keyword or next(own, []) for keyword in story.plan])

@@ -40,7 +40,7 @@ class LoadedModel:
     ) -> None:
         self.description, self.encode = description, StoryEncoder(description)
         self.scoring, self.writing = scoring, writing or scoring
-        self._params = params
+        self._params, self.reranker = params, params.get("reranker")
         self._placed: dict[Execution, Placed] = {}
 
     @classmethod

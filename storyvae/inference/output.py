@@ -86,6 +86,7 @@ def unversioned_job(request: Request, precision: str, weights: int, rows: Iterab
     """A job file with no version holds only this digest, which left out the later defaults."""
     text = repr(dataclasses.replace(request, batch_size=1))
     for default in (
+        "always_plan=True",
         "first_temperature=0.0",
         "best_of=1",
         "fill='', mood=()",

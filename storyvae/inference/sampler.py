@@ -43,6 +43,7 @@ class Samples(NamedTuple):
     plan_scores: Float[Array, "B S"]  # And of each keyword.
     is_cut: Bool[Array, " B"]  # A sentence was stopped at `max_tokens`.
     overran: Bool[Array, " B"]  # The positions ran out. That sentence and later ones are absent.
+    summary: Float[Array, "B C"] | None = None  # For a reranker.
 
 
 class _Carry(NamedTuple):
@@ -124,7 +125,6 @@ def write_stories(
 
     def write_next(story: _Carry, index: Int[Array, ""]) -> tuple[_Carry, None]:
         latent = latent_input(prompts, index, traits.latent_size, sampler.latent_temperature)
-        latent = latent._replace(guidance=sampler.guidance)
         state, context = bound().begin_sentence(story.state, index, latent)
         now = story._replace(state=state, ended=story.ended | ends[:, index])
 
@@ -168,4 +168,5 @@ def write_stories(
     state = jax.tree.map(lambda x: x.repeat(share, 0), bound().begin_story(given, max_length))
     words = jnp.zeros((rows, max_length), jnp.int32)
     start = _Carry(state, words, prompts.titles[:, 0] == PAD, written)
-    return lax.scan(write_next, start, jnp.arange(count))[0].written
+    end, _ = lax.scan(write_next, start, jnp.arange(count))
+    return end.written._replace(summary=bound().summary(end.state))

@@ -43,7 +43,6 @@ class TokenSampler:
     plan: bool = struct.field(pytree_node=False)
     coupled: bool = struct.field(pytree_node=False, default=False)  # See `counterfactual`.
     allowed: Bool[np.ndarray, " V"] | None = None
-    guidance: float = 1.0  # As in `LatentInput`.
 
     @classmethod
     @functools.lru_cache(maxsize=16)

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -56,25 +57,32 @@ def write(
     model: LoadedModel, prompts: Iterable[Prompt], sampler: TokenSampler, size: int
 ) -> Iterator[list[EncodedStory]]:
     """The stories of each batch of `size` prompts. Every host must call it alike."""
-    placed, waiting, each = model.placed(model.writing), iter(prompts), sampler.drafts
-
     warns = sampler.max_tokens == model.description.decoding.max_tokens  # Else it was asked for.
+    for batch in drafts_of(model, prompts, sampler, size):
+        kept = [(prompt.story.title, _kept(model, sampler, prompt, x)) for prompt, x in batch]
+        if warns and any(draft.is_cut for _, draft in kept):
+            _LOG.warning("a sentence was stopped at max_tokens, which is %d.", sampler.max_tokens)
+            warns = False
+        yield [EncodedStory(title, draft.lines, draft.plan) for title, draft in kept]
+
+
+def drafts_of(
+    model: LoadedModel, prompts: Iterable[Prompt], sampler: TokenSampler, size: int
+) -> Iterator[list[tuple[Prompt, list[Draft]]]]:
+    placed, waiting, each = model.placed(model.writing), iter(prompts), sampler.drafts
 
     def dispatches() -> Iterator[tuple[list[Prompt], Samples]]:
         while batch := list(itertools.islice(waiting, size)):
             arrays = as_prompts(model.description, batch, sampler, size)
             yield batch, placed.run(write_stories, sampler, arrays)
 
-    for batch, sharded in devices.one_ahead(dispatches()):
+    # A CPU gains nothing from a batch that waits, and would hold its key-value cache too.
+    is_cpu = jax.default_backend() == "cpu"
+    for batch, sharded in dispatches() if is_cpu else devices.one_ahead(dispatches()):
         samples = jax.tree.map(devices.join, sharded)
-        drafts = [_draft(Samples(*row)) for row in zip(*samples, strict=True)]
-        runs = (drafts[i : i + each] for i in range(0, len(batch) * each, each))
-        kept = [_kept(model.description, sampler, *x) for x in zip(batch, runs, strict=True)]
-        if warns and any(draft.is_cut for draft in kept):
-            _LOG.warning("a sentence was stopped at max_tokens, which is %d.", sampler.max_tokens)
-            warns = False
-        pairs = zip(batch, kept, strict=True)
-        yield [EncodedStory(prompt.story.title, x.lines, x.plan) for prompt, x in pairs]
+        rows = range(len(batch) * each)
+        drafts = [_draft(jax.tree.map(operator.itemgetter(i), samples)) for i in rows]
+        yield [(prompt, drafts[i * each : (i + 1) * each]) for i, prompt in enumerate(batch)]
 
 
 def as_prompts(
@@ -105,15 +113,12 @@ def _draft(row: Samples) -> Draft:
     written = (row.lines[:, 0] != PAD) & (row.lines[:, 0] != EOS)
     lines, plan = ([x[x != PAD].tolist() for x in part[written]] for part in (row.lines, row.plan))
     scores = np.asarray(row.word_scores, float), np.asarray(row.plan_scores, float)
-    return Draft(lines, plan, *scores, bool(row.is_cut), bool(row.overran))
+    return Draft(lines, plan, *scores, bool(row.is_cut), bool(row.overran), row.summary)
 
 
-def _kept(
-    description: Description, sampler: TokenSampler, prompt: Prompt, drafts: list[Draft]
-) -> Draft:
-    best = (
-        drafts[-1] if sampler.coupled else best_draft(description.tokenizer, prompt.story, drafts)
-    )
+def _kept(model: LoadedModel, sampler: TokenSampler, prompt: Prompt, drafts: list[Draft]) -> Draft:
+    description, drafts = model.description, drafts[-1:] if sampler.coupled else drafts
+    best = best_draft(description.tokenizer, prompt.story, drafts, model.reranker)
     if best.overran and not (sampler.ends_by_itself and best.lines):
         raise UserError(
             f"this model's {description.spec.traits.max_length:,} positions ran out after "

@@ -1,4 +1,4 @@
-"""The network interface: all that training, sampling, scoring and probing know of a model.
+"""The network interface: all that training, sampling and scoring know of a model.
 
 A family defines two classes. Its `NetworkSpec` has `family`, the name that model.json stores, its
 own fields, and `traits`, which is all that other code may read. It may also name a
@@ -25,6 +25,7 @@ from storyvae.types import EOS, PAD, Params, PyTree
 
 Logits: TypeAlias = Float[Array, "B V"]
 _FEWEST_ROWS = 8
+DRAFT_STATISTICS = 3  # A reranker reads these beside a `summary`: see inference/rerank.py.
 
 
 class Traits(NamedTuple):
@@ -176,6 +177,10 @@ class Network(nn.Module):
         self, story: PyTree, index: Int[Array, ""], line: Int[Array, "B T"], state: PyTree
     ) -> PyTree:
         raise NotImplementedError
+
+    def summary(self, story: PyTree) -> Float[Array, "B C"] | None:
+        """Of a finished story, if the weights have a `reranker` to read it."""
+        return None
 
     def is_past_its_positions(self, state: PyTree) -> Bool[Array, " B"] | bool:
         """Whether a row has read more tokens than the model can."""

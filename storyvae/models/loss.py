@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float
 
 from storyvae.models.batch import StoryBatch, without_eos
@@ -41,11 +42,13 @@ def loss_sums(
     lines, scoring = output.targets.lines, (model.execution, candidates)
 
     kl = charged_kl = bag = jnp.zeros(())
-    if output.latent:
-        each, present = output.latent.kl, lines[..., 0] != PAD
+    if latent := output.latent:
+        each, present, own = latent.kl, lines[..., 0] != PAD, latent.prior_kl
         kl = jnp.sum(each, where=present)
-        charged_kl = jnp.sum(jnp.maximum(each, free_bits), where=present) if free_bits else kl
-        bag = output.latent.bag.nats(without_eos(lines), *scoring)
+        floor = free_bits + (0 if own is None else own - lax.stop_gradient(own))
+        charged = jnp.where(each < free_bits, floor, each)
+        charged_kl = jnp.sum(charged, where=present) if free_bits else kl
+        bag = latent.bag.nats(without_eos(lines), *scoring) if latent.bag else bag
     plan = output.plan.nats(output.targets.plan, *scoring) if output.plan else jnp.zeros(())
     words = output.words.nats(lines, *scoring)
     counts = (lines == EOS).sum(dtype=jnp.float32), (lines != PAD).sum(dtype=jnp.float32)

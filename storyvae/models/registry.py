@@ -14,6 +14,7 @@ from storyvae.models.convolutional.spec import ConvSpec
 from storyvae.models.interface import Network, NetworkSpec
 from storyvae.models.recurrent.network import RecurrentNetwork
 from storyvae.models.recurrent.spec import RecurrentSpec
+from storyvae.models.transformer.legacy import LegacyNetwork, LegacySpec
 from storyvae.models.transformer.network import TransformerNetwork
 from storyvae.models.transformer.spec import TransformerSpec
 from storyvae.spec.execution import Execution
@@ -24,16 +25,17 @@ FAMILIES: dict[str, tuple[type[NetworkSpec], type[Network]]] = {
     ConvSpec.family: (ConvSpec, Hierarchical),
     TransformerSpec.family: (TransformerSpec, TransformerNetwork),
 }
+_STORED = FAMILIES | {LegacySpec.family: (LegacySpec, LegacyNetwork)}
 
 
 def model_spec(family: str, **fields: Any) -> NetworkSpec:
-    if family not in FAMILIES:
+    if family not in _STORED:
         raise UserError(f"model.family is {family!r}; choose {' or '.join(FAMILIES)}.")
-    return FAMILIES[family][0](**fields)
+    return _STORED[family][0](**fields)
 
 
 def build(spec: NetworkSpec, execution: Execution) -> Network:
-    return FAMILIES[spec.family][1](spec, execution)
+    return _STORED[spec.family][1](spec, execution)
 
 
 def init_params(spec: NetworkSpec, key: PRNGKeyArray) -> Params:

@@ -1,4 +1,4 @@
-"""Settings of the whole process, which the commands apply. Importing the library changes none."""
+"""Settings of the whole process, for the commands and `load`. Importing changes none."""
 
 import ctypes
 import gc

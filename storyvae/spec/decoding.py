@@ -20,6 +20,7 @@ _KINDS: dict[Any, tuple[type, str]] = {
     int: (numbers.Integral, "a whole number"),
     float: (numbers.Real, "a number"),
     str: (str, "text"),
+    bool: (numbers.Integral, "True or False"),
 }
 
 
@@ -67,6 +68,7 @@ class Decoding:
     name_temperature: float = _option(0.0, "For each new name. 0: as for any other word.")
     best_of: int = _option(1, "Write this many drafts of each story, and keep the best.")
     first_temperature: float = _option(0.0, "For a story's first word. 0: as for any other.")
+    always_plan: bool = _option(True, "A pretrained model plans keywords even if given none.")
 
     def __post_init__(self) -> None:
         _check_kinds(self)

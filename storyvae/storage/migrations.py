@@ -17,6 +17,8 @@ def _model_2(record: Record) -> Record:
 
 def _model_3(record: Record) -> Record:
     """A limit of 31 tokens was the default, whatever the data, and so may cut sentences."""
+    if record["model"]["family"] == "transformer":
+        record = record | {"model": record["model"] | {"family": "legacy_transformer"}}
     decoding = record.get("decoding", {})
     if decoding.get("max_tokens", 31) == 31:
         decoding = decoding | {"max_tokens": MAX_LINE_TOKENS}
@@ -41,7 +43,10 @@ def _scores_2(record: Record) -> Record:
 
 
 # A run of format 1 names no preset, so its model must be the preset's, but for these fields.
-CHANGED_IN_PRESETS = {"model.title_in_cache"}
+CHANGED_IN_PRESETS = {
+    "recurrent": {"model.title_in_cache"},
+    "transformer": {"model.family", "model.latent_size"},
+}
 
 # Step i takes version i + 1 to the next. A new step needs a fixture in tests/released/.
 MIGRATIONS: dict[str, list[Callable[[Record], Record]]] = {

@@ -46,6 +46,10 @@ class Description(NamedTuple):
     decoding: Decoding = Decoding()  # Unless the user says otherwise.
     sentence_counts: tuple[int, ...] = ()  # Training stories of 1, 2, ... sentences, if they vary.
 
+    def plans(self, decoding: Decoding, has_keywords: bool) -> bool:
+        """Whether keywords are written before their sentences. Only an inline plan is optional."""
+        return decoding.always_plan or has_keywords or not self.spec.traits.plan_inline
+
     def write(self, folder: epath.Path, training: dict[str, Any] | None = None) -> None:
         """Comes after the weights of an export, whose checksum it records."""
         checksums = {}

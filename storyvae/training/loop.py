@@ -62,7 +62,8 @@ class Trainer:
         )
         self._train = DataLoader(*train, description, spec)
         first = valid[0].first(spec.validation_stories or valid[0].size)
-        self._validate = Validator(self._model, DataLoader(first, valid[1], description, spec))
+        held_out = DataLoader(first, valid[1], description, spec)
+        self._validate = Validator(self._model, held_out, spec.free_bits)
         self._frozen = description.spec.frozen_params(execution.precision)
         self._unknown = np.mean(train[1][train[0].tokens[:1_000_000]] == UNK)
         self._log: RunLog | None = None

@@ -90,7 +90,7 @@ def _check_fit(spec: NetworkSpec, source: SavedModel) -> None:
         for name in sorted(old.keys() & new.keys() - {"open_ended"})
         if old[name] != new[name]
     )
-    if spec.family != source.description.spec.family:
+    if not isinstance(source.description.spec, type(spec)):
         raise UserError("--init_from is another kind of model; use the preset that it had.")
     theirs, ours = map(traverse_util.flatten_dict, (source.params, param_shapes(spec)))
     if any(theirs[name].shape != ours[name].shape for name in theirs.keys() & ours.keys()):

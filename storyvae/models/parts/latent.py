@@ -1,10 +1,10 @@
 """A latent for each sentence: its posterior, its prior and the bag-of-words head."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Key
+from jaxtyping import Array, Bool, Float, Key
 
 from storyvae.models import priors
 from storyvae.nn.gaussian import Gaussian, GaussianHead
@@ -20,7 +20,20 @@ class LatentInput(NamedTuple):
     keys: Key[Array, " B"]
     given: Float[Array, "B Z"] | None = None  # Where it is not NaN, z itself.
     shift: Float[Array, "B Z"] | None = None  # Added to a z that is drawn.
-    guidance: Float[Array, ""] | float = 1.0  # Scales a residual latent's effect on the logits.
+
+    def of(self, prior: Any) -> Float[Array, "B Z"]:
+        z = prior.sample(self.noise, self.keys)
+        z = z if self.shift is None else z + self.shift
+        return z if self.given is None else jnp.where(jnp.isnan(self.given), z, self.given)
+
+    @property
+    def is_given(self) -> Bool[Array, " B"] | bool:
+        return self.given is not None and ~jnp.isnan(self.given).all(1)
+
+    @property
+    def is_the_mean(self) -> Bool[Array, " B"]:
+        """Whether a z that is drawn has neither noise nor shift."""
+        return ~(self.noise if self.shift is None else self.noise + self.shift).any(1)
 
 
 class LatentOutput(NamedTuple):
@@ -28,7 +41,8 @@ class LatentOutput(NamedTuple):
     prior: Gaussian  # With the prior's mean and variance.
     kl: Float[Array, "B S"]
     log_ratio: Float[Array, "B S"]  # log p(z) - log q(z), the importance weight.
-    bag: OutputFeatures
+    bag: OutputFeatures | None = None
+    prior_kl: Float[Array, "B S"] | None = None  # The KL, for the prior to learn under free bits.
 
 
 class Latent(nn.Module):
@@ -66,6 +80,4 @@ class Latent(nn.Module):
         )
 
     def sample(self, c: Float[Array, "B C"], draw: LatentInput) -> Float[Array, "B Z"]:
-        z = self.prior(c).sample(draw.noise, draw.keys) if self.size else draw.noise
-        z = z if draw.shift is None else z + draw.shift
-        return z if draw.given is None else jnp.where(jnp.isnan(draw.given), z, draw.given)
+        return draw.of(self.prior(c)) if self.size else draw.noise

@@ -78,10 +78,13 @@ def decode(
     without one `shape` bounds the count of segments and their length. A token whose segment is past
     the last is padding. `layers` runs only those, and only the last layer's states are normalised.
     """
+    chosen = range(config.layers)[layers]
+    if not chosen:
+        return x, cache
     rotation = _rotations(config, cache.length if cache else shape[1])[positions]
 
     def layer(carry: _Carry, i: Int[Array, ""]) -> tuple[_Carry, None]:
-        (x, cache), own = carry, _Layer(weights["layers"], i, execution.precision)
+        (x, cache), own = carry, _Layer(weights["layers"], chosen, i, execution.precision)
         qkv = own.project("qkv", _rms_norm(x, own["attention_norm"], config))
         qkv += own["qkv_bias"] if config.qkv_bias else 0
         qkv = qkv.reshape(len(x), -1, config.head_size)
@@ -95,7 +98,10 @@ def decode(
             cache = cache.with_tokens(i, (keys, values), positions, segment_ids, execution)
             read = cache.attend(i, queries, positions, segment_ids)
         else:  # Attention alone gives each segment a row, so its cost grows with the longest.
-            at, kind = (segment_ids, positions), execution.precision
+            at, is_cpu = (segment_ids, positions), jax.default_backend() == "cpu"
+            kind = (
+                "float32" if is_cpu else execution.precision
+            )  # Rounding costs more than it saves.
             rows = (
                 jnp.zeros((*shape, *y.shape[1:]), kind).at[at].set(y.astype(kind))
                 for y in (queries, keys, values)
@@ -110,7 +116,6 @@ def decode(
     kept = ["projection"] if len(x) <= _MANY_TOKENS else []
     policy = jax.checkpoint_policies.save_only_these_names(*kept)
     step: Any = layer if cache else jax.checkpoint(layer, prevent_cse=False, policy=policy)
-    chosen = range(config.layers)[layers]
     (x, cache), _ = lax.scan(step, (x, cache), np.array(chosen, np.int32))
     return _rms_norm(x, weights["norm"], config) if chosen.stop == config.layers else x, cache
 
@@ -120,6 +125,7 @@ class _Layer:
     """One layer's weights, among those of all."""
 
     weights: Params
+    among: range
     number: Int[Array, ""]
     precision: str
 
@@ -137,7 +143,8 @@ class _Layer:
 
         inputs = Quantized.of(x) if is_rounded else x
         if isinstance(each, list):
-            return lax.switch(self.number, [functools.partial(times, w) for w in each], inputs)
+            products = [functools.partial(times, each[i]) for i in self.among]
+            return lax.switch(self.number - self.among.start, products, inputs)
         y = times(self[name], inputs)
         if f"{name}_a" in self.weights:
             y += matmul(matmul(x, self[f"{name}_a"], precision), self[f"{name}_b"], precision)

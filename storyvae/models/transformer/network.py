@@ -1,8 +1,8 @@
 """`transformer_cvae`, and with its parts switched off `transformer_lm`.
 
-The posterior reads a sentence's pooled embeddings, so it means something from the first step. The
-prior reads the hidden state just before the sentence, so one causal pass gives every prior and
-every token's loss. z acts on its keyword and sentence, as `residual.py` describes.
+The lower half of the layers never sees z. It gives the posterior and the prior what they read, so
+one causal pass yields every z and every token's loss. z acts on its keyword and sentence, as
+`latent.py` describes.
 """
 
 import functools
@@ -23,25 +23,23 @@ from storyvae.models.batch import (
     with_eos,
     without_eos,
 )
-from storyvae.models.interface import Logits, ModelOutput, Network
+from storyvae.models.interface import DRAFT_STATISTICS, Logits, ModelOutput, Network
 from storyvae.models.parts.cache import Cache, push
-from storyvae.models.parts.latent import Latent, LatentInput
-from storyvae.models.transformer import residual, weights
+from storyvae.models.parts.latent import LatentInput, LatentOutput
+from storyvae.models.transformer import weights
 from storyvae.models.transformer.decoder import DecoderConfig, decode
+from storyvae.models.transformer.latent import SentenceLatent, normalized, training_variances
 from storyvae.models.transformer.sequence import NO_MARKER, Fields, header, marker_of, whole_story
 from storyvae.models.transformer.spec import TransformerSpec
+from storyvae.models.transformer.token_vectors import token_vectors
 from storyvae.nn.attention import Memory
 from storyvae.nn.convolution import scaled_init
 from storyvae.nn.dropout import Dropout, HashedDropout
-from storyvae.nn.gaussian import Gaussian
 from storyvae.nn.linear import Dense, look_up
 from storyvae.nn.pointer import OutputFeatures
 from storyvae.nn.rows import InPlace
 from storyvae.nn.softmax import FrozenOutputLayer
-from storyvae.types import EOS, PAD, Params
-
-_FEATURE_NORM = 8.0  # Of what the parts read, whatever the base's own scale.
-_GAIN_RATE = 20  # So that a short run at LoRA's learning rate can settle z's gain.
+from storyvae.types import BOS, EOS, PAD, Params
 
 
 class TransformerState(NamedTuple):
@@ -49,16 +47,34 @@ class TransformerState(NamedTuple):
 
     kv_cache: InPlace
     position: Int[Array, " B"]
-    hidden: Float[Array, "B H"]  # At the last token read.
     counts: Int[Array, " B"]  # Of sentences in the story.
     cache: Int[Array, "B M"]  # The gated cache's queue.
-    remaining: Float[Array, "B Z"]  # Of a residual latent's offset.
+    hidden: Float[Array, "B H"]  # At the last token read.
+    middle: Float[Array, "B H"]  # And its state between the halves, as `_readable` gives it.
+    total: Float[Array, "B H"]  # The sum of those over the story.
+    rest: Float[Array, "B Z"]  # z, less the features of the words that are written.
+    words: Int[Array, " B"]  # How many those are. -1: the sentence has not begun.
 
 
 class TransformerContext(NamedTuple):
     marker: Int[Array, " B"]
-    z: Float[Array, "B Z"]  # Of a residual latent, the offset from its prior's mean.
+    z: Float[Array, "B Z"]
+    variance: Float[Array, " B"]  # Of the noise that z is taken to have.
     memory: Memory | None
+
+
+class Forcing(NamedTuple):
+    """Whole stories, packed into N tokens. A sentence has W: EOS, a keyword, BOS and its words."""
+
+    lines: Int[Array, "B S T"]
+    ids: Int[Array, "B S W"]
+    places: Int[Array, "B S W"]  # Among the packed tokens.
+    positions: Int[Array, " N"]
+    inputs: Float[Array, "N H"]
+    run: Callable[[Float[Array, "N H"], slice], Float[Array, "N H"]]  # Some of the layers.
+
+    def plus(self, x: Float[Array, "N H"], each: Float[Array, "B S _ H"]) -> Float[Array, "N H"]:
+        return x.at[self.places].add(each * (self.ids != PAD)[..., None])
 
 
 class Lora(nn.Module):
@@ -86,18 +102,17 @@ class TransformerNetwork(Network):
         self.config = config = spec.opened_base.config
         self.lora = Lora(config, spec.lora_rank)
         self.markers = self.param("markers", nn.initializers.normal(0.5), (NO_MARKER, config.size))
-        self.latent = Latent(
-            spec.latent_size, spec.prior, spec.prior_size, spec.bag_size, precision
-        )
-        self.is_residual = spec.residual_size > 0
-        if self.is_residual:
-            self.z_gain = self.param("z_gain", nn.zeros, (spec.latent_size,))
-        self.z_to_states = Dense(2 * config.size, precision, nn.zeros)
-        self.bag_to_states = Dense(config.size, precision, nn.zeros)
+        self.lower, self.upper = slice(config.layers // 2), slice(config.layers // 2, None)
+        self._setup_latent()
         width = spec.cache_hidden_size
         self.cache = Cache(spec.cache_size, width, width, self.execution)
         self.states_to_cache = Dense(3 * width, precision)
         self.cache_to_states = Dense(config.size, precision, nn.zeros)
+
+    def _setup_latent(self) -> None:
+        spec, width = self.spec, self.config.size
+        self.z = SentenceLatent(spec.latent_size, spec.prior, spec.prior_size, width)
+        self.param("reranker", nn.zeros, (2 * width + DRAFT_STATISTICS,))  # Fitted after training.
 
     # Teacher forcing.
 
@@ -105,57 +120,45 @@ class TransformerNetwork(Network):
         self, stories: StoryBatch, noise: Float[Array, "B S Z"], dropout: Dropout | None = None
     ) -> ModelOutput:
         fields = Fields.of(stories)
-        if dropout:
-            fields = fields.dropped(dropout, self.spec.open_ended, self.is_residual)
-        return self._force(fields, noise, dropout)
+        if not dropout:
+            return self._force(fields, noise, jnp.ones(len(noise)))
+        fields = fields.dropped(dropout, self.spec.open_ended)
+        return self._force(fields, noise, self._variances(dropout), dropout)
 
     def text_output(self, stories: StoryBatch) -> ModelOutput:
         """Of the text alone, with no keywords and no z."""
         fields = Fields.of(stories._replace(plan=jnp.zeros_like(stories.plan)))
-        fields = fields._replace(has_latent=~fields.has_latent)
         noise = jnp.zeros((*stories.lines.shape[:2], self.spec.latent_size))
-        return self._force(fields, noise)._replace(plan=None, latent=None)
+        output = self._force(fields, noise, jnp.full(len(noise), jnp.inf))
+        return output._replace(plan=None, latent=None)
 
     def _force(
-        self, fields: Fields, noise: Float[Array, "B S Z"], dropout: Dropout | None = None
+        self,
+        fields: Fields,
+        noise: Float[Array, "B S Z"],
+        variance: Float[Array, " B"],
+        dropout: Dropout | None = None,
     ) -> ModelOutput:
-        stories, base = fields.stories, self._base
-        (z, posterior), has_z = self._infer(stories.lines, noise), fields.has_latent[:, None, None]
-        z_in, z_out = self._project(z * has_z)
-
+        stories, rows, decoder = fields.stories, len(noise), self._decoder()
         sequences, ids, places = whole_story(
             self.spec.prefix, fields, self.spec.open_ended, dropout
         )
         size = stories.packed or PackedShape(sequences.ids.size, sequences.ids.shape[1])
         tokens, positions, segment_ids = sequences.packed(size.total)
-        inputs = self._embed(tokens.ids, tokens.markers)
-        inputs += jnp.pad(z_in, ((0, 0), (1, 0), (0, 0)))[segment_ids, tokens.sentences]
+        inputs = self._embed(*tokens)
         if dropout and dropout.units:
             masks = HashedDropout.from_keys(dropout.units, dropout.stream(1))
-            inputs *= masks(jnp.ones((len(z), size.longest, self.config.size)))[
+            inputs *= masks(jnp.ones((rows, size.longest, self.config.size)))[
                 segment_ids, positions
             ]
-        hidden, decoder = inputs, self._decoder()
-        if not self.is_initializing():  # Making the first weights needs shapes alone.
-            hidden, _ = decoder(inputs, positions, segment_ids, shape=(len(z), size.longest))
 
-        latent = None
-        if posterior:
-            # The prior and the bag of words read the decoder, and do not train it.
-            c = _normalized(lax.stop_gradient(hidden[places[..., 0] - 1]))
-            zipf = self._output._replace(
-                bias=base["bias"] - jnp.log1p(jnp.arange(self.spec.vocab_size))
-            )
-            latent = self.latent.output(z, posterior, c, zipf)
-            latent = latent._replace(
-                bag=OutputFeatures(zipf, self.bag_to_states(latent.bag.states))
-            )
+        def run(x: Float[Array, "N H"], layers: slice) -> Float[Array, "N H"]:
+            if self.is_initializing():  # Making the first weights needs shapes alone.
+                return x
+            return decoder(x, positions, segment_ids, shape=(rows, size.longest), layers=layers)[0]
 
-        states = hidden[places] + z_out[:, :, None]
-        if latent and self.is_residual:
-            offset = z - lax.stop_gradient(latent.prior.mean)
-            bias = self._bias(residual.remaining_at_each(offset, ids, self._token_vectors(ids)))
-            states = jnp.where(has_z[..., None], lax.stop_gradient(states) + bias, states)
+        story = Forcing(stories.lines, ids, places, positions, inputs, run)
+        states, latent = self._states(story, noise, variance)
         if self.spec.cache_size:
             memory = self._memory(flatten_rows(self._queues(stories)))
             states = self._with_cache(flatten_rows(states), memory).reshape(states.shape)
@@ -164,16 +167,31 @@ class TransformerNetwork(Network):
         targets = stories._replace(plan=with_eos(stories.plan))
         return ModelOutput(targets, OutputFeatures(self._output, words), plan, latent)
 
-    def _infer(
-        self, lines: Int[Array, "B S T"], noise: Float[Array, "B S Z"]
-    ) -> tuple[Float[Array, "B S Z"], Gaussian | None]:
-        if not self.is_residual:
-            centred = self._embed(lines) - self._base["mean_embedding"]
-            pooled = jnp.sum(centred, 2, where=lines[..., None] > EOS)
-            return self.latent.infer(noise, _normalized(pooled))
-        pooled = residual.token_scale(self.spec.latent_size) * self._token_vectors(lines).sum(2)
-        z, posterior = self.latent.infer(noise, _normalized(pooled) / _FEATURE_NORM)
-        return z + pooled, posterior and posterior._replace(mean=posterior.mean + pooled)
+    def _variances(self, dropout: Dropout) -> Float[Array, " B"]:
+        return training_variances(dropout)
+
+    def _states(
+        self, story: Forcing, noise: Float[Array, "B S Z"], variance: Float[Array, " B"]
+    ) -> tuple[Float[Array, "B S W H"], LatentOutput | None]:
+        """What the output layer reads at each token of each sentence."""
+        if not self.spec.latent_size:
+            return story.run(story.inputs, slice(None))[story.places], None
+        middle = story.run(story.inputs, self.lower)
+        read, before = self._readable(middle), story.places[..., 0] - 1
+        sums = jnp.pad(read.cumsum(0), ((1, 0), (0, 0)))
+        c = _summary(read[before], sums[before + 1] - sums[before - story.positions[before]])
+
+        words = jnp.arange(story.ids.shape[2]) - (story.ids.shape[2] - story.lines.shape[2])
+        vectors = token_vectors(self._base, jnp.where(words > 0, story.ids, PAD))
+        written = self.z.features(vectors, read[story.places], words - 1).cumsum(2)
+        mean, variance = written[:, :, -1], variance[:, None, None]
+        z = mean + noise * jnp.sqrt(jnp.minimum(variance, 1))
+        rest = z[:, :, None] - written, jnp.maximum(words, 0), variance + jnp.zeros(story.ids.shape)
+
+        middle = story.plus(middle, self.z.into_layers(middle[story.places], *rest))
+        states = story.run(middle, self.upper)[story.places]
+        offset = self.z.into_output(states, *rest, self._base["components"])
+        return states + offset, self.z.output(mean, noise, c)
 
     def _queues(self, stories: StoryBatch) -> Int[Array, "B S M"]:
         """The cache as each sentence finds it."""
@@ -202,51 +220,86 @@ class TransformerNetwork(Network):
             min(8 * rows, self.execution.decoder_rows or 2**12),
         )
         tokens, positions, segment_ids = headers.packed(-(-headers.ids.size // block) * block)
-        blocks = self._embed(tokens.ids, tokens.markers), positions, segment_ids
+        blocks = self._embed(*tokens), positions, segment_ids
 
-        def prefill(i: Array, carry: tuple[Array, Any]) -> tuple[Array, Any]:
+        def prefill(i: Array, carry: tuple[Array, Array, Array, Any]) -> tuple[Any, ...]:
             x, at, row = (lax.dynamic_slice_in_dim(x, i * block, block) for x in blocks)
-            hidden, kv_cache = decoder(x, at, row, carry[1])
-            return carry[0].at[jnp.where(at == lengths[row] - 1, row, rows)].set(hidden), kv_cache
+            hidden, middle, total, kv_cache = carry
+            x, kv_cache = decoder(x, at, row, kv_cache, layers=self.lower)
+            read, last = self._readable(x), jnp.where(at == lengths[row] - 1, row, rows)
+            x, kv_cache = decoder(x, at, row, kv_cache, layers=self.upper)
+            return (
+                hidden.at[last].set(x),
+                middle.at[last].set(read),
+                total.at[row].add(read),
+                kv_cache,
+            )
 
         length = headers.ids.shape[1] + max_length + count * (1 + given.plan.shape[2])
         empty = self.config.empty_cache(rows, min(length, self.config.positions), self.execution)
-        start = jnp.zeros((rows, self.config.size)), empty
-        hidden, kv_cache = lax.fori_loop(0, -(-lengths.sum() // block), prefill, start)
-        queue, remaining = self._first_queue(given.title), jnp.zeros((rows, self.spec.latent_size))
-        return TransformerState(InPlace(kv_cache), lengths, hidden, counts, queue, remaining)
+        start = *jnp.zeros((3, rows, self.config.size)), empty
+        *states, kv_cache = lax.fori_loop(0, -(-lengths.sum() // block), prefill, start)
+        queue, rest = self._first_queue(given.title), jnp.zeros((rows, self.spec.latent_size))
+        return TransformerState._make(
+            (InPlace(kv_cache), lengths, counts, queue, *states, rest, 0 * counts)
+        )
 
     def begin_sentence(
         self, story: TransformerState, index: Int[Array, ""], latent: LatentInput
     ) -> tuple[TransformerState, TransformerContext]:
-        z = self.latent.sample(c := _normalized(story.hidden), latent)
-        if self.is_residual:
-            z = latent.guidance * (z - self.latent.prior(c).moments().mean)
         marker = marker_of(index, story.counts, self.spec.open_ended)
-        context = TransformerContext(marker, z, self._memory(story.cache))
+        context = TransformerContext(marker, *self._draw(story, latent), self._memory(story.cache))
         if not self.spec.plan:  # Else the keyword's first step reads the EOS.
             story, _ = self.step(story, jnp.full_like(marker, EOS), context)
         return story, context
+
+    def _draw(self, story: TransformerState, asked: LatentInput) -> tuple[Array, Array]:
+        if not self.spec.latent_size:
+            return asked.noise, jnp.ones(len(asked.noise))
+        return self.z.draw(self.summary(story), asked)
 
     def step(
         self, state: TransformerState, token: Int[Array, " B"], context: TransformerContext
     ) -> tuple[TransformerState, Logits]:
         inputs = self._embed(token, jnp.where(token == EOS, context.marker, NO_MARKER))
-        z_in, z_out = self._project(context.z)
-        # A row that is given PAD does not advance, so what it wrote is overwritten.
-        (kv_cache, rows), moves = state.kv_cache, token != PAD
-        hidden, kv_cache = self._decoder()(inputs + z_in, state.position, rows, kv_cache)
-        state = state._replace(
-            kv_cache=InPlace(kv_cache, rows),
-            position=state.position + moves,
-            hidden=jnp.where(moves[:, None], hidden, state.hidden),
+        new, states = self._read(state, token, inputs, context)
+        # A row that is given PAD does not advance, so what it put in the cache is overwritten.
+        pairs = zip(new._replace(position=state.position + 1)[1:], state[1:], strict=True)
+        state = TransformerState._make(
+            (new.kv_cache, *(jnp.where(token != PAD, a.T, b.T).T for a, b in pairs))
         )
-        if self.is_residual:
-            vector = self._token_vectors(token)
-            remaining = residual.remaining_after(state.remaining, context.z, token, vector)
-            state, z_out = state._replace(remaining=remaining), self._bias(remaining)
-        states = self._with_cache((state.hidden + z_out)[:, None], context.memory)
+        states = self._with_cache(states[:, None], context.memory)
         return state, OutputFeatures(self._output, states).logits(self.execution.precision)
+
+    def _read(
+        self,
+        state: TransformerState,
+        token: Int[Array, " B"],
+        x: Array,
+        context: TransformerContext,
+    ) -> tuple[TransformerState, Float[Array, "B H"]]:
+        """The state after an embedded token, and what the output layer reads."""
+        state, x = self._through(state, x, self.lower)
+        state = state._replace(middle=(read := self._readable(x)), total=state.total + read)
+        if not self.spec.latent_size:
+            return self._through(state, x, self.upper)
+        is_word = (state.words >= 0) & (token != BOS) & (token != EOS)
+        vectors = token_vectors(self._base, jnp.where(is_word, token, PAD))
+        feature = self.z.features(vectors, read, state.words)
+        state = state._replace(
+            rest=jnp.where(is_word[:, None], state.rest - feature, context.z),
+            words=jnp.where(is_word, state.words + 1, jnp.where(token == BOS, 0, -1)),
+        )
+        rest = state.rest, jnp.maximum(state.words, 0), context.variance
+        state, x = self._through(state, x + self.z.into_layers(x, *rest), self.upper)
+        return state, x + self.z.into_output(x, *rest, self._base["components"])
+
+    def _through(
+        self, state: TransformerState, x: Float[Array, "B H"], layers: slice
+    ) -> tuple[TransformerState, Float[Array, "B H"]]:
+        kv_cache, rows = state.kv_cache
+        x, kv_cache = self._decoder()(x, state.position, rows, kv_cache, layers=layers)
+        return state._replace(kv_cache=InPlace(kv_cache, rows)), x
 
     def keyword_step(
         self, state: TransformerState, token: Int[Array, " B"], context: TransformerContext
@@ -264,6 +317,9 @@ class TransformerNetwork(Network):
         state: TransformerState,
     ) -> TransformerState:
         return state._replace(cache=push(state.cache, without_eos(line)))
+
+    def summary(self, story: TransformerState) -> Float[Array, "B C"]:
+        return _summary(story.middle, story.total)
 
     def is_past_its_positions(self, state: TransformerState) -> Bool[Array, " B"]:
         return state.position > self.config.positions
@@ -303,26 +359,17 @@ class TransformerNetwork(Network):
         """Of an embedding's elements, which differs tenfold between bases."""
         return look_up(self._base["embedding"], jnp.array(EOS)).std()
 
-    def _project(self, z: Float[Array, "... Z"]) -> list[Float[Array, "... H"]]:
-        """What a z that is not residual adds to the inputs, and to the last hidden states."""
-        if self.is_residual or not self.spec.latent_size:
-            return [jnp.zeros((*z.shape[:-1], self.config.size))] * 2
-        z_in, z_out = jnp.split(self.z_to_states(z), 2, -1)
-        return [self._scale * z_in, z_out]
-
-    def _token_vectors(self, ids: Int[Array, "..."]) -> Float[Array, "... Z"]:
-        return residual.token_vectors(self._base, self._output.table, ids)
-
-    def _bias(self, remaining: Float[Array, "... Z"]) -> Float[Array, "... H"]:
-        """What a residual latent adds to the last hidden states."""
-        gain = residual.token_scale(self.spec.latent_size) / 3 * jnp.exp(_GAIN_RATE * self.z_gain)
-        return (gain * remaining) @ self._base["components"].T
+    def _readable(self, middle: Float[Array, "... H"]) -> Float[Array, "... H"]:
+        """As the next layer reads them, which shrinks their few huge channels. With no gradient."""
+        if not self.is_initializing():
+            middle *= self._base["layers"]["attention_norm"][self.upper.start]
+        return normalized(lax.stop_gradient(middle))
 
     def _first_queue(self, title: Int[Array, "B T"]) -> Int[Array, "B M"]:
         return push(jnp.zeros((len(title), self.spec.cache_size), jnp.int32), without_eos(title))
 
     def _memory(self, queue: Int[Array, "N M"]) -> Memory | None:
-        vectors = _normalized(self._embed(queue) - self._base["mean_embedding"])
+        vectors = normalized(self._embed(queue) - self._base["mean_embedding"])
         return self.cache.memory(vectors, lengths_of(queue))
 
     def _with_cache(
@@ -331,11 +378,12 @@ class TransformerNetwork(Network):
         """The gate mixes a read of the cache with one of the decoder's own state."""
         if not (memory and (cell := self.cache.cell())):
             return states
-        own = jnp.tanh(self.states_to_cache(_normalized(states)))
+        own = jnp.tanh(self.states_to_cache(normalized(states)))
         query, read = jnp.split(own, [self.spec.cache_hidden_size], -1)
         mixed, _ = jax.vmap(cell, (1, 1, None), 1)(query, read, memory)
         return states + self.cache_to_states(mixed)
 
 
-def _normalized(x: Float[Array, "... H"]) -> Float[Array, "... H"]:
-    return _FEATURE_NORM * x * lax.rsqrt(jnp.square(x).sum(-1, keepdims=True) + 1e-12)
+def _summary(last: Float[Array, "... H"], total: Float[Array, "... H"]) -> Float[Array, "... C"]:
+    """Of a story so far. The prior reads it, and at the story's end so does the reranker."""
+    return jnp.concatenate([last, normalized(total)], -1) / 2**0.5

@@ -11,38 +11,31 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Int
 
 from storyvae.models.batch import StoryBatch, decoder_inputs, untitled, without_eos
 from storyvae.nn.dropout import Dropout
 from storyvae.types import EOS, PAD, PyTree
 
 FIRST, LAST, SECOND_LAST, THIRD_LAST, MIDDLE, ENDING, NO_MARKER = range(7)
-# The share of training stories that lose their title, keywords or z, or are given their ending.
-_NO_TITLE, _NO_PLAN, _NO_LATENT, _ENDING_GIVEN = 0.1, 0.25, 0.4, 0.15
-_NO_RESIDUAL_LATENT = 0.85  # The others train z's few weights, and not the adapter.
+# The share of training stories that lose their title or keywords, or are given their ending.
+_NO_TITLE, _NO_PLAN, _ENDING_GIVEN = 0.1, 0.35, 0.2
 
 
 class Fields(NamedTuple):
     stories: StoryBatch
     ending: Int[Array, "B T"]  # The last sentence, where it is known beforehand.
     counts: Int[Array, " B"]  # Of sentences, that one included.
-    has_latent: Bool[Array, " B"]
 
     @classmethod
     def of(cls, stories: StoryBatch) -> "Fields":
         counts = (stories.lines[..., 0] != PAD).sum(1)
-        return cls(
-            stories, jnp.zeros_like(stories.lines[:, 0]), counts, jnp.ones(len(counts), bool)
-        )
+        return cls(stories, jnp.zeros_like(stories.lines[:, 0]), counts)
 
-    def dropped(self, dropout: Dropout, open_ended: bool, residual_latent: bool) -> "Fields":
+    def dropped(self, dropout: Dropout, open_ended: bool) -> "Fields":
         """A given ending leaves the body, as the sampler never has to predict it."""
-        no_z, stories = _NO_RESIDUAL_LATENT if residual_latent else _NO_LATENT, self.stories
-        rates = _NO_TITLE, _NO_PLAN, no_z, _ENDING_GIVEN
-        no_title, no_plan, no_latent, given = (
-            dropout.mask(stream, rate, self.counts.shape) for stream, rate in enumerate(rates, 2)
-        )
+        stories, rates = self.stories, {2: _NO_TITLE, 3: _NO_PLAN, 5: _ENDING_GIVEN}
+        no_title, no_plan, given = (dropout.mask(*x, self.counts.shape) for x in rates.items())
         no_title &= self.counts > 0
         given &= (self.counts > 1) & (not open_ended)
         moved = (given[:, None] & (jnp.arange(stories.lines.shape[1]) == self.counts[:, None] - 1))[
@@ -53,7 +46,7 @@ class Fields(NamedTuple):
             lines=jnp.where(moved, PAD, stories.lines),
             plan=jnp.where(moved | no_plan[:, None, None], PAD, stories.plan),
         )
-        return Fields(rest, (stories.lines * moved).sum(1), self.counts, ~no_latent)
+        return Fields(rest, (stories.lines * moved).sum(1), self.counts)
 
 
 class Tokens(NamedTuple):
@@ -61,7 +54,6 @@ class Tokens(NamedTuple):
 
     ids: Int[Array, "B W"]
     markers: Int[Array, "B W"]
-    sentences: Int[Array, "B W"]  # Whose z is added, from 1. 0: none.
 
     def packed(self, total: int) -> tuple[PyTree, Int[Array, " N"], Int[Array, " N"]]:
         """End to end, without the padding; and each token's position and segment id."""
@@ -81,7 +73,7 @@ def header(prefix: Sequence[int], title: Int[Array, "B T"], ending: Int[Array, "
     marked = jnp.where(ending[:, :1] == PAD, PAD, EOS)
     start = jnp.where(title[:, :1] == PAD, PAD, jnp.array(prefix))
     ids = jnp.concatenate([start, without_eos(title), marked, without_eos(ending)], 1)
-    return Tokens(ids, jnp.where(ids == EOS, ENDING, NO_MARKER), jnp.zeros_like(ids))
+    return Tokens(ids, jnp.where(ids == EOS, ENDING, NO_MARKER))
 
 
 def whole_story(
@@ -97,7 +89,7 @@ def whole_story(
     markers = jnp.where(
         ids == EOS, marker_of(index, fields.counts[:, None], open_ended)[..., None], NO_MARKER
     )
-    body = Tokens(ids, markers, jnp.broadcast_to(index[:, None] + 1, ids.shape))
+    body = Tokens(ids, markers)
     head = header(prefix, stories.title, fields.ending)
     tokens = Tokens(
         *(jnp.concatenate([a, b.reshape(rows, -1)], 1) for a, b in zip(head, body, strict=True))

@@ -26,19 +26,17 @@ class TransformerSpec(NetworkSpec):
     lora_rank: int
     latent_size: int  # 0: no latent variable.
     prior_size: int
-    bag_size: int
     plan: bool  # A keyword before each sentence.
     cache_size: int  # 0: no gated cache.
     cache_hidden_size: int
     prior: str = "gaussian"
-    residual_latent: bool = False  # False: z is added to the decoder's inputs and last states.
     # A run fills these in, so that its model is never given another base.
     base_revision: str = ""
     base_checksum: str = ""
     config_checksum: str = ""
 
     def __post_init__(self) -> None:
-        check_range(self, "model.", "lora_rank prior_size bag_size cache_hidden_size", 1)
+        check_range(self, "model.", "lora_rank prior_size cache_hidden_size", 1)
         check_range(self, "model.", "latent_size cache_size", 0)
         check_choice(self, "model.", "prior", *priors.names())
 
@@ -63,8 +61,9 @@ class TransformerSpec(NetworkSpec):
         return [i + EOS + 1 for i in ids if i is not None]
 
     @property
-    def residual_size(self) -> int:
-        return self.latent_size * self.residual_latent
+    def vector_size(self) -> int:
+        """Of `token_vectors`."""
+        return self.latent_size
 
     @property
     def traits(self) -> Traits:
@@ -72,7 +71,7 @@ class TransformerSpec(NetworkSpec):
         token_bytes = 4 * config.layers * config.kv_heads * config.head_size
         return Traits(
             self.latent_size,
-            optional_latent=self.residual_size > 0,
+            optional_latent=self.latent_size > 0,
             has_plan=self.plan,
             plan_inline=self.plan,
             packed=True,
@@ -86,7 +85,7 @@ class TransformerSpec(NetworkSpec):
     def for_run(self, source: NetworkSpec | None) -> "TransformerSpec":
         spec = self.on_base(self.base)
         base = spec.opened_base
-        if self.residual_size > (size := base.config.size):
+        if self.vector_size > (size := base.config.size):
             raise UserError(f"model.latent_size is over the base's width; give at most {size}.")
         if isinstance(source, TransformerSpec) and source.base_identity() != spec.base_identity():
             raise UserError("--init_from was trained on another base; set model.base to that.")
@@ -117,11 +116,11 @@ class TransformerSpec(NetworkSpec):
         return "int8" if platform == "cpu" else "float32"
 
     def frozen_params(self, precision: str) -> Params:
-        return {"base": weights.for_training(self.opened_base, self.residual_size, precision)}
+        return {"base": weights.for_training(self.opened_base, self.vector_size, precision)}
 
     def for_inference(self, params: Params, execution: Execution) -> Params:
         if "base" in params:  # A run's own, which keep their form.
             return params
         precision = "int8" if execution.int8 else execution.precision
-        base = weights.merged(self.opened_base, self.residual_size, params["lora"], precision)
+        base = weights.merged(self.opened_base, self.vector_size, params["lora"], precision)
         return {name: x for name, x in params.items() if name != "lora"} | {"base": base}

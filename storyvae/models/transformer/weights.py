@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 
 from storyvae.errors import UserError
 from storyvae.models.transformer.base import Base
-from storyvae.models.transformer.residual import principal_components
+from storyvae.models.transformer.token_vectors import principal_components
 from storyvae.nn.quantization import Quantized
 from storyvae.nn.softmax import NEVER
 from storyvae.runtime import startup
