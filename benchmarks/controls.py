@@ -8,6 +8,7 @@ The mood is judged by a classifier, which needs the `stand-ins` extra.
 
 import collections
 import dataclasses
+import difflib
 import functools
 import itertools
 import json
@@ -26,8 +27,9 @@ from storyvae.runtime import startup
 from storyvae.text.tokens import split_words
 
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-CONTROLS = ("ending", "fill", "keywords", "decode", "move", "mood", "style", "interpolate")
+CONTROLS = ("ending", "fill", "keywords", "decode", "pairs", "move", "mood", "style", "interpolate")
 EXAMPLES = json.loads(pathlib.Path(__file__).with_name("directions.json").read_bytes())
+PAIRS = json.loads(pathlib.Path(__file__).with_name("minimal_pairs.json").read_bytes())
 _PRESENT = re.compile(r"\b(is|are|am|has|have|does|goes|feels|loves|decides|gets|makes|says)\b")
 _PAST = re.compile(r"\b(was|were|had|did|went|felt|got|made|said|took|\w{2,}ed)\b")
 
@@ -36,8 +38,8 @@ _STORIES = flags.DEFINE_string("stories", None, "Real stories of five sentences.
 _COUNT = flags.DEFINE_integer("count", 100, "How many of them, from the first.", 2)
 _OUT = flags.DEFINE_string("out", None, "A folder for the story files.", required=True)
 _ONLY = flags.DEFINE_list("only", [*CONTROLS], "The controls to measure.")
-_AMOUNT = flags.DEFINE_float("amount", 12, "Scales each direction.")
-_PRECISION = flags.DEFINE_string("precision", "float32", "Of the matrix products.")
+_AMOUNT = flags.DEFINE_float("amount", 1, "Scales each direction.")
+_PRECISION = flags.DEFINE_string("precision", None, "As in `storyvae.load`.")
 
 Figures = Iterator[tuple[str, float | list[float]]]
 
@@ -48,11 +50,19 @@ def f1(a: str, b: str) -> float:
     return 2 * (x & y).total() / max(x.total() + y.total(), 1)
 
 
-def sentence_f1(stories: Sequence[Story], others: Sequence[Story]) -> float:
+def in_order(a: str, b: str) -> float:
+    """difflib's ratio, of the same words."""
+    x, y = (re.findall(r"\w+", text.lower()) for text in (a, b))
+    return difflib.SequenceMatcher(None, x, y).ratio()
+
+
+def sentence_mean(
+    stories: Sequence[Story], others: Sequence[Story], likeness: Callable[[str, str], float] = f1
+) -> float:
     pairs = (
         zip(a.sentences, b.sentences, strict=True) for a, b in zip(stories, others, strict=True)
     )
-    return float(np.mean([f1(*pair) for pair in itertools.chain(*pairs)]))
+    return float(np.mean([likeness(*pair) for pair in itertools.chain(*pairs)]))
 
 
 @functools.cache
@@ -112,14 +122,25 @@ class Controls:
     def decode(self) -> Figures:
         for name, side in (("posterior", self.model.encode), ("prior", self.model.prior)):
             written = self._keep(name, self.model.decode(self.titles, side(self.stories)))
-            yield f"decode, F1 from the {name}", sentence_f1(written, self.stories)
+            yield f"decode, F1 from the {name}", sentence_mean(written, self.stories)
+            yield "  words kept in order", sentence_mean(written, self.stories, in_order)
+
+    def pairs(self) -> Figures:
+        """Each sentence of a minimal pair is encoded alone. A tie counts as a miss."""
+        texts = [[x for pair in pairs for x in pair] for pairs in PAIRS.values()]
+        latents = self.model.encode([*itertools.chain(*texts)])
+        written = iter(self.model.decode([""] * len(latents), latents))
+        for kind, own in zip(PAIRS, texts, strict=True):
+            found = enumerate(x.story for x in itertools.islice(written, len(own)))
+            nearer = [in_order(x, own[i]) > in_order(x, own[i ^ 1]) for i, x in found]
+            yield f"minimal pairs of {kind}, nearer their own, %", _percent(nearer)
 
     def move(self) -> Figures:
         """Each ending moves toward the mood that the classifier does not find in it."""
         way, happy = self._direction("happy", "sad"), ends_happily(self.stories)
         yield (
             "move by 0.01, F1",
-            sentence_f1(self.model.move(self.stories, way, 0.01), self.stories),
+            sentence_mean(self.model.move(self.stories, way, 0.01), self.stories),
         )
         moved = []
         for name, sign, was in (("happy", 1, ~happy), ("sad", -1, happy)):
@@ -170,10 +191,11 @@ class Controls:
         half = len(self.stories) // 2
         ends = self.stories[:half], self.stories[half : 2 * half]
         paths = self.model.interpolate(*ends, np.linspace(0, 1, 9).tolist())
+        (self.out / "interpolate.jsonl").write_text("".join(map(to_line, itertools.chain(*paths))))
         for name, own in zip(("first", "second"), ends, strict=True):
             near = np.array(
                 [
-                    [sentence_f1([x], [end]) for x in path]
+                    [sentence_mean([x], [end]) for x in path]
                     for path, end in zip(paths, own, strict=True)
                 ]
             )

@@ -30,7 +30,8 @@ _DATA = flags.DEFINE_string("data", None, "Prepared ROCStories.", required=True)
 _OUT = flags.DEFINE_string("out", None, "A file for `benchmarks.speed_page`.", required=True)
 _CHECKOUT = flags.DEFINE_string("checkout", None, "A folder with another version of storyvae.")
 _ROUNDS = flags.DEFINE_integer("rounds", 3, "Turns for each side.", 1)
-_TITLES, _DRAFTS, _SINGLE_STORIES, _TRAIN_STEPS = 100, 4, 5, 4
+_TITLES = flags.DEFINE_integer("titles", 100, "Of the batch job.", 25)
+_DRAFTS, _SINGLE_STORIES, _TRAIN_STEPS = 4, 5, 4
 _GENERATE = sys.executable, "-m", "storyvae", "generate"
 
 
@@ -46,7 +47,7 @@ def start_to_exit(command: Sequence[str], folder: str = ".", **env: str) -> dict
 
 
 def measure(scratch: pathlib.Path, out: pathlib.Path) -> dict[str, Any]:
-    rows = [*itertools.islice(read_stories(f"{_DATA.value}/test.csv"), _TITLES)]
+    rows = [*itertools.islice(read_stories(f"{_DATA.value}/test.csv"), _TITLES.value)]
     stories = itertools.islice(
         read_stories(f"{_DATA.value}/valid.csv"), _TRAIN_STEPS * PRETRAINED_TRAIN_BATCH
     )
@@ -58,6 +59,7 @@ def measure(scratch: pathlib.Path, out: pathlib.Path) -> dict[str, Any]:
         "stories": ["\n: ".join([f"Title: {x.title}", *x.sentences]) for x in stories],
         "drafts": _DRAFTS,
         "single_stories": _SINGLE_STORIES,
+        "precision": "bfloat16",
     }
     (titles := scratch / "titles.txt").write_text("\n".join(job["titles"]))
 
@@ -72,37 +74,34 @@ def measure(scratch: pathlib.Path, out: pathlib.Path) -> dict[str, Any]:
         return output_of(work, command("peers", work, **changes), allocator_settings())
 
     def rates(found: dict[str, float]) -> dict[str, float]:
-        drafts = _TITLES * _DRAFTS / found["seconds"]
+        drafts = len(rows) * _DRAFTS / found["seconds"]
         return found | {"drafts_per_s": drafts, "draft_tokens_per_s": drafts * length}
 
     def generate(name: str, folder: str = ".") -> dict[str, float]:
         own = f"--titles={titles}", f"--out={out.with_suffix(f'.{name}.jsonl')}", "--overwrite"
-        return rates(start_to_exit([*_GENERATE, "--model=smol-360m", *own], folder, PYTHONPATH="."))
+        model = "--model=smol-360m", f"--best_of={_DRAFTS}"  # So that every version writes as many.
+        return rates(start_to_exit([*_GENERATE, *model, *own], folder, PYTHONPATH="."))
 
     job |= ours("lengths") | theirs("convert")
     length = round(statistics.mean(job["lengths"]))
     timings: dict[str, Any] = {}
+    batch = f"{len(rows)} titles"
+    profile = {"decode_profile": job["decode_profile"]}
 
     def note(case: str, side: str, found: dict[str, Any]) -> dict[str, Any]:
         timings.setdefault(case, {}).setdefault(side, []).append(found)
         return found
 
     for turn in range(_ROUNDS.value):
-        note("100 titles", "storyvae", generate("storyvae"))["decode_profile"] = job[
-            "decode_profile"
-        ]
+        note(batch, "storyvae", generate("storyvae") | profile)
         peer = start_to_exit(command("peers", "many_drafts"), **allocator_settings())
-        note("100 titles", "ctranslate2 int8", rates(peer))
+        note(batch, "ctranslate2 int8", rates(peer))
         if _CHECKOUT.value:
-            note(
-                "100 titles", pathlib.Path(_CHECKOUT.value).name, generate("other", _CHECKOUT.value)
-            )
+            note(batch, pathlib.Path(_CHECKOUT.value).name, generate("other", _CHECKOUT.value))
         own = note("one draft", "storyvae", ours("one_story"))
         note("one draft", "ctranslate2 int8", theirs("one_story", lengths=own["lengths"]))
-        for precision in ("float32", "bfloat16"):
-            case = f"LoRA in {precision}"
-            note(case, "storyvae", ours("train", precision=precision, profile=not turn))
-            note(case, "transformers with peft", theirs("train", precision=precision))
+        note("LoRA in bfloat16", "storyvae", ours("train", profile=not turn))
+        note("LoRA in bfloat16", "transformers with peft", theirs("train"))
     for _ in range(2):
         note(
             "smol-1.7b, one title",

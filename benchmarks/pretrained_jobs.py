@@ -3,6 +3,7 @@
 python -m benchmarks.pretrained_jobs JOB JOB.json
 """
 
+import functools
 import json
 import pathlib
 import statistics
@@ -26,27 +27,27 @@ from storyvae.training.start import describe
 from storyvae.training.step import initial_state, make_train_step
 
 
+def _steps(stories: list[storyvae.Story]) -> list[int]:
+    """The tokens that the decoder steps through: two separators and the words of each sentence."""
+    encode = read_model("smol-360m").description.tokenizer.encode
+    return [sum(1 + len(encode(x)) for x in story.sentences) for story in stories]
+
+
 def lengths(job: dict[str, Any]) -> dict[str, Any]:
-    """The tokens that the decoder steps through for a draft, separators included, and a profile."""
-    model, tokenizer = storyvae.load(), read_model("smol-360m").description.tokenizer
-    stories = model.generate_many(job["titles"][:96], best_of=1)
-    each = ([*map(tokenizer.encode, (*story.sentences, *story.plan))] for story in stories)
-    profile = top_operations(lambda: model.generate_many(job["titles"][:96], best_of=1))
-    return {"lengths": [sum(map(len, parts)) for parts in each], "decode_profile": profile}
+    """Of some drafts, with a profile."""
+    stories: list[storyvae.Story] = []
+    write = functools.partial(storyvae.load().generate_many, samples=job["drafts"], best_of=1)
+    profile = top_operations(lambda: stories.extend(write(job["titles"][:25])))
+    return {"lengths": _steps(stories), "decode_profile": profile}
 
 
 def one_story(job: dict[str, Any]) -> dict[str, Any]:
     """With the length of each story, for the peer to write as many tokens."""
-    model, tokenizer = storyvae.load(), read_model("smol-360m").description.tokenizer
-    model.generate("A first call", best_of=1)
+    (model := storyvae.load()).generate("A first call", best_of=1)
     start = time.perf_counter()
     stories = [model.generate(x, best_of=1) for x in job["titles"][: job["single_stories"]]]
     seconds = time.perf_counter() - start
-    each = ([*map(tokenizer.encode, (*story.sentences, *story.plan))] for story in stories)
-    return {
-        "one_story_ms": 1000 * seconds / len(stories),
-        "lengths": [sum(map(len, x)) for x in each],
-    }
+    return {"one_story_ms": 1000 * seconds / len(stories), "lengths": _steps(stories)}
 
 
 def train(job: dict[str, Any]) -> dict[str, Any]:
@@ -55,7 +56,9 @@ def train(job: dict[str, Any]) -> dict[str, Any]:
     config = read_config("transformer_lm,small", [f"--config.{x}" for x in fields])
     model, settings, execution, decoding = specs(config, jax.default_backend())
     description = describe(model, decoding, corpus := Corpus.open(job["data"]))
-    model, rates, seen = description.spec, [], set()
+    model = description.spec
+    rates: list[float] = []
+    seen: set[object] = set()
     loader = DataLoader(*corpus.tokenized("valid", description.tokenizer), description, settings)
     step = make_train_step(build(model, execution), settings)
     frozen = model.frozen_params(execution.precision)
