@@ -97,7 +97,9 @@ def measure(scratch: pathlib.Path, out: pathlib.Path) -> dict[str, Any]:
         peer = start_to_exit(command("peers", "many_drafts"), **allocator_settings())
         note(batch, "ctranslate2 int8", rates(peer))
         if _CHECKOUT.value:
-            note(batch, pathlib.Path(_CHECKOUT.value).name, generate("other", _CHECKOUT.value))
+            other = generate("other", _CHECKOUT.value)
+            del other["draft_tokens_per_s"]  # Its drafts have another length.
+            note(batch, pathlib.Path(_CHECKOUT.value).name, other)
         own = note("one draft", "storyvae", ours("one_story"))
         note("one draft", "ctranslate2 int8", theirs("one_story", lengths=own["lengths"]))
         note("LoRA in bfloat16", "storyvae", ours("train", profile=not turn))
