@@ -138,12 +138,6 @@ def test_decoding_is_the_same_on_any_devices(tmp_path, cli):
     )
 
 
-def test_a_batch_that_does_not_divide_over_the_devices_is_refused(data, tmp_path):
-    _, err = finish(
-        start(*command(data, tmp_path / "run", "--config.train.accumulate=1"), devices=3), 1
-    )
-    assert (
-        err == "error: train.batch_size 8 does not divide over 3 devices; "
-        "use a multiple of 3, such as 9.\n"
-    )
-    assert not (tmp_path / "run").exists()
+def test_a_batch_that_does_not_divide_over_the_devices_agrees_with_one(data, one, tmp_path):
+    finish(start(*command(data, tmp_path / "run"), devices=3))
+    assert_same_run(tmp_path / "run", one)

@@ -90,7 +90,8 @@ def test_a_run_that_is_stopped_killed_and_short_of_disk_ends_as_an_unbroken_one(
 def test_a_killed_transformer_run_ends_as_an_unbroken_one(base, tmp_path, cli):
     stored, killed, whole = RELEASED / "transformer", tmp_path / "killed", tmp_path / "whole"
     fields = f"model.base={base}", "train.steps=60", "train.checkpoint_every=10"
-    flags = "train", f"--flagfile={stored / 'train.flags'}", f"--data={stored / 'data'}"
+    own = [x for x in (stored / "train.flags").read_text().split() if "bag_size" not in x]
+    flags = "train", *own, f"--data={stored / 'data'}"
     flags += (*(f"--config.{x}" for x in fields),)
     cli(*flags, f"--workdir={whole}")
     job = start(*flags, f"--workdir={killed}")
