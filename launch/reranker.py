@@ -81,8 +81,8 @@ def worth(sense: Float[np.ndarray, " N"], interest: Float[np.ndarray, " N"]) -> 
 
 def ridge(
     features: Float[np.ndarray, "N F"], ratings: Float[np.ndarray, " N"], titles: np.ndarray
-) -> tuple[Float[np.ndarray, " F"], Float[np.ndarray, " N"]]:
-    """The weights, and each draft's score when its title is held out, which chooses the penalty.
+) -> Float[np.ndarray, " F"]:
+    """The weights, under the penalty that best predicts the ratings of titles that are held out.
 
     Only a title's own drafts compete, so each title's mean is taken away.
     """
@@ -109,14 +109,14 @@ def ridge(
     print(
         f"Held out, its correlation within titles is {np.corrcoef(held_out[:, best], y)[0, 1]:.2f}."
     )
-    return solved(groups >= 0)[:, best] / scales, held_out[:, best]
+    return solved(groups >= 0)[:, best] / scales
 
 
 def fit(folder: pathlib.Path) -> None:
     scores, saved = story_scores(str(folder / "sheets"), "utf-8"), read_model(_MODEL.value)
     drafts = {name: dict(np.load(folder / f"{name}.npz")) for name in DECODINGS}
     features = np.array([drafts[name][title] for name, title in scores])
-    weights, _ = ridge(features, worth(*np.array([*scores.values()]).T), np.array([*scores])[:, 1])
+    weights = ridge(features, worth(*np.array([*scores.values()]).T), np.array([*scores])[:, 1])
     params = saved.params | {"reranker": weights}
     export_model(saved._replace(params=params), _OUT.value, float16=True)
 

@@ -196,6 +196,6 @@ def test_the_rerankers_ridge_finds_what_tells_a_titles_drafts_apart():
     features, of_title = rng.normal(size=(400, 12)), rng.normal(size=100)[titles]
     features[:, 1] += 9 * of_title
     ratings = 2 * features[:, 0] + 9 * of_title + rng.normal(size=400) / 9
-    weights, _ = reranker.ridge(features, ratings, titles)
+    weights = reranker.ridge(features, ratings, titles)
     assert weights[0] == pytest.approx(2, rel=0.35)
     assert abs(weights[1:]).max() < 0.1

@@ -72,10 +72,8 @@ class SentenceLatent(nn.Module):
         """At the bound's variance."""
         prior, posterior, z = self.prior(c), Gaussian(mean, jnp.zeros_like(mean)), mean + noise
         log_ratio = prior.log_density(z) - posterior.log_density(z)
-        kl, prior_kl = (
-            prior.kl_from(posterior, z),
-            prior.kl_from(*lax.stop_gradient((posterior, z))),
-        )
+        kl = prior.kl_from(posterior, z)
+        prior_kl = prior.kl_from(*lax.stop_gradient((posterior, z)))
         return LatentOutput(posterior, prior.moments(), kl, log_ratio, prior_kl=prior_kl)
 
     def draw(
@@ -87,9 +85,8 @@ class SentenceLatent(nn.Module):
         sample of the posterior, or a long step, gives a loose paraphrase and not a word salad.
         """
         prior = self.prior(c)
-        z = asked._replace(shift=None if asked.shift is None else _SHIFT_GAIN * asked.shift).of(
-            prior
-        )
+        shift = None if asked.shift is None else _SHIFT_GAIN * asked.shift
+        z = asked._replace(shift=shift).of(prior)
         distance = jnp.square(z - prior.moments().mean).sum(1)
         own = jnp.clip(
             _STEP_NOISE * (distance - 2 * _SENTENCE_POWER) / self.size, _GIVEN_VARIANCE, 1
