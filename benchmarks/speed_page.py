@@ -23,6 +23,21 @@ _WORK = {
     "peak_rss_mb": "peak memory, MB",
     "peak_device_mb": "peak device memory, MB",
 }
+_SHARED_COUNTS = {
+    "launches": "launches",
+    "collectives": "collectives",
+    "loops_of_unknown_length": "loops of unknown length",
+    "host_waits": "waits for the host",
+    "gflops": "GFLOPs",
+    "peak_gb": "peak GB",
+}
+_COUNTS = {
+    "train": {"stories": "train step, stories"}
+    | _SHARED_COUNTS
+    | {"dry_run_gb": "GB by `--dry_run`", "real_tokens": "real tokens"}
+    | {"real_tokens_scored": "of those scored", "shapes": "programs"},
+    "sampler": {"stories": "sampler, drafts", "sentences": "sentences"} | _SHARED_COUNTS,
+}
 
 
 def median(runs: Runs, key: str) -> str:
@@ -70,13 +85,30 @@ def _agreement_rows(agreement: Mapping[str, Mapping[str, Any]]) -> Iterator[str]
         yield f"| `{name}` | {figures} | {'yes' if x['agrees'] else 'NO'} |"
 
 
+def count_rows(programs: list[Mapping[str, Any]], columns: Mapping[str, str]) -> Iterator[str]:
+    yield f"| preset | GPUs | {' | '.join(columns.values())} |"
+    yield "| --- " * (2 + len(columns)) + "|"
+    for x in programs:
+        shown = (
+            "" if key not in x else f"{x[key]:.0%}" if key.startswith("real") else f"{x[key]:,}"
+            for key in columns
+        )
+        yield f"| `{x['preset']}` | {x['devices']} {x['gpu']} | {' | '.join(shown)} |"
+
+
 def section(result: Mapping[str, Any]) -> str:
+    tables = [timing_rows(result["timings"])] if "timings" in result else []
+    for program, columns in _COUNTS.items():
+        if own := [x for x in result.get("programs", ()) if x["program"] == program]:
+            tables.append(count_rows(own, columns))
     parts = [
         f"```sh\n{result['command']}\n```",
         "; ".join(f"{name}: {x}" for name, x in result["machine"].items()) + ".",
         "\n".join(_agreement_rows(result["agreement"])) if "agreement" in result else "",
-        "\n".join(timing_rows(result["timings"])),
-        "\n".join([*_notes(result["timings"]), *(f"- {x}" for x in result.get("notes", ()))]),
+        *map("\n".join, tables),
+        "\n".join(
+            [*_notes(result.get("timings", {})), *(f"- {x}" for x in result.get("notes", ()))]
+        ),
     ]
     return "\n\n".join(filter(None, parts))
 

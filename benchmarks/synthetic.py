@@ -8,8 +8,12 @@ import numpy as np
 import safetensors.numpy
 import tokenizers
 
-# Width, MLP's width, layers, heads, key-value heads and tokens. The second is SmolLM2-360M's shape.
-BASE_SHAPES = {"tiny": (32, 64, 2, 4, 2, 1000), "paper": (960, 2560, 32, 15, 5, 49_152)}
+# Width, MLP's width, layers, heads, key-value heads and tokens. Two are SmolLM2's shapes.
+BASE_SHAPES = {
+    "tiny": (32, 64, 2, 4, 2, 1000),
+    "paper": (960, 2560, 32, 15, 5, 49_152),
+    "1.7B": (2048, 8192, 24, 32, 32, 49_152),
+}
 
 
 def write_stories(path: pathlib.Path, count: int) -> None:
@@ -29,7 +33,10 @@ def write_stories(path: pathlib.Path, count: int) -> None:
             )
 
 
-def write_base(folder: pathlib.Path, stories: pathlib.Path, scale: str) -> None:
+def write_base(
+    folder: pathlib.Path, stories: pathlib.Path, scale: str, empty: bool = False
+) -> None:
+    """An `empty` one has no weights, which is enough to compile for."""
     size, mlp, layers, heads, kv_heads, tokens = BASE_SHAPES[scale]
     folder.mkdir()
     tokenizer = tokenizers.ByteLevelBPETokenizer()
@@ -51,5 +58,6 @@ def write_base(folder: pathlib.Path, stories: pathlib.Path, scale: str) -> None:
     weights = {
         f"model.{name}.weight": rng.normal(len(x) == 1, size**-0.5, x).astype(np.float16)
         for name, x in shapes.items()
+        if not empty
     }
     safetensors.numpy.save_file(weights, folder / "model.safetensors")

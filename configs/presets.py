@@ -101,18 +101,18 @@ _TRANSFORMER_PARTS = {
     "cache_hidden_size": 64,
 }
 _TRANSFORMER_TRAIN = {
-    "steps": (100, 450, 80),
-    "batch_size": (4, 12, 6),
+    "steps": (100, 450, 1784),  # The last is two epochs of ROCStories.
+    "batch_size": (4, 12, 64),
     "learning_rate": (0.001, 0.0008, 0.0008),
     "warmup_fraction": (0.04, 0.04, 0.04),
     "decay_fraction": (0.8, 0.8, 0.8),
     "free_bits": (16.0, 16.0, 16.0),
     "kl_anneal_fraction": (0.0, 0.0, 0.0),
     "negatives": (0, 0, 0),
-    "log_every": (10, 10, 5),
+    "log_every": (10, 10, 10),
     "checkpoint_every": (50, 50, 20),
-    "validate_every": (100, 225, 80),
-    "validation_stories": (64, 64, 12),
+    "validate_every": (100, 225, 223),
+    "validation_stories": (64, 64, 512),
     "patience": (0, 0, 0),
 }
 _TRANSFORMER_DECODING = Decoding(
@@ -144,7 +144,8 @@ def at(scale: str, table: dict) -> dict:
 def preset_config(preset: str, scale: str) -> ConfigDict:
     config = ConfigDict()
     config.preset = f"{preset},{scale}"  # By it, `train` tells the user's changes from the rest.
-    config.precision = "bfloat16" if scale == "paper" else "float32"
+    config.precision = config_dict.placeholder(str)  # Unset, it is the device's fast one.
+    config.cpu_bfloat16 = scale == "paper"  # Whether that pays on a CPU: only wide matrices gain.
     config.train = at(scale, _TRAIN) | {
         "optimizer": "adam",
         "clip_norm": 5.0,
@@ -166,7 +167,7 @@ def preset_config(preset: str, scale: str) -> ConfigDict:
     if preset in PRETRAINED:
         config.model = at(scale, _TRANSFORMER) | _TRANSFORMER_PARTS | PRETRAINED[preset]
         config.train.update(at(scale, _TRANSFORMER_TRAIN))
-        config.precision = "float32" if scale == "tiny" else "bfloat16"
+        config.cpu_bfloat16 = scale != "tiny"
         decoding = _TRANSFORMER_DECODING.changed(best_of=1 if scale == "tiny" else 8)
     elif preset == "hierarchical":
         config.model = at(scale, _CONVOLUTIONAL) | {"family": "convolutional", "fusion": False}

@@ -17,6 +17,12 @@ _TRAIN = {
     "log_every": (20, 50, 100),
     "checkpoint_every": (100, 125, 5000),
 }
+_PRETRAINED_TRAIN = {
+    "steps": (100, 450, 17_000),  # The last is an epoch of the whole corpus.
+    "batch_size": (1, 1, 16),
+    "validate_every": (100, 225, 1000),
+    "validation_stories": (8, 8, 256),
+}
 
 
 def get_config(choice: str = "") -> ConfigDict:
@@ -24,9 +30,9 @@ def get_config(choice: str = "") -> ConfigDict:
     config = presets.preset_config(preset, scale)
     config.preset = f"writingprompts:{config.preset}"
     if preset in presets.PRETRAINED:
-        config.train.update(batch_size=1, validation_stories=8)
+        config.train.update(presets.at(scale, _PRETRAINED_TRAIN))
         return config.lock()
-    config.precision = "float32"
+    config.cpu_bfloat16 = False
     train = presets.at(scale, _TRAIN)
     config.model.vocab_size = _VOCAB_SIZE[presets.SCALES.index(scale)]
     if preset == "hierarchical":

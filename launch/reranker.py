@@ -4,7 +4,7 @@
     python -m launch.reranker fit --model=MODEL --folder=DIR --out=DIR
 
 The first writes a draft of each title under each of several decodings, and the sheets to rate them
-on. Once those are filled in, the second exports the model with its reranker. Use training titles.
+on. Once those are filled in, the second exports the model with its reranker. Use no test titles.
 """
 
 import itertools
@@ -44,7 +44,9 @@ DECODINGS: dict[str, dict[str, Any]] = {
     "no_plan_long": {"temperature": 0.5, "stop_penalty": 1.5, "plan": False},
     "no_plan_warm": {"temperature": 0.7, "plan": False},
     "drawn_z": {"temperature": 0.4, "plan_temperature": 0.35, "latent_temperature": 1.0},
+    "no_plan_warm_long": {"temperature": 0.65, "stop_penalty": 1.0, "plan": False},
 }
+_ONLY = flags.DEFINE_list("only", [*DECODINGS], "The decodings that write drafts.")
 _FOLDS, _PENALTIES = 10, 10 ** np.arange(2, 5.1, 0.5)
 _STATISTIC_SCALE = 10  # So that the ridge shrinks these few features less than the many states.
 
@@ -54,6 +56,8 @@ def write_drafts(folder: pathlib.Path) -> None:
     rows = [*itertools.islice(read_stories(_TITLES.value), _COUNT.value)]
     folder.mkdir(parents=True)
     for seed, (name, options) in enumerate(DECODINGS.items()):
+        if name not in _ONLY.value:
+            continue
         options = {"best_of": 1, "stop_penalty": 0.0, "always_plan": True} | options
         plan = options.pop("plan", True)
         request = Request(model.description.decoding.changed(**options), seed, plan=plan)
@@ -68,7 +72,7 @@ def write_drafts(folder: pathlib.Path) -> None:
             features[rows[i].id] = draft.features()
         (folder / f"{name}.jsonl").write_text("".join(lines))
         np.savez(folder / f"{name}.npz", **features)  # type: ignore[arg-type]
-    systems = ",".join(f"{name}={folder / name}.jsonl" for name in DECODINGS)
+    systems = ",".join(f"{name}={folder / name}.jsonl" for name in _ONLY.value)
     study = f"--titles={len(rows)}", "--protocol=sense", "--raters=2", f"--out={folder / 'sheets'}"
     sys.exit(run(["sheets", f"--systems={systems}", f"--references={_TITLES.value}", *study]))
 
@@ -114,7 +118,7 @@ def ridge(
 
 def fit(folder: pathlib.Path) -> None:
     scores, saved = story_scores(str(folder / "sheets"), "utf-8"), read_model(_MODEL.value)
-    drafts = {name: dict(np.load(folder / f"{name}.npz")) for name in DECODINGS}
+    drafts = {path.stem: dict(np.load(path)) for path in folder.glob("*.npz")}
     features = np.array([drafts[name][title] for name, title in scores])
     weights = ridge(features, worth(*np.array([*scores.values()]).T), np.array([*scores])[:, 1])
     params = saved.params | {"reranker": weights}
@@ -131,4 +135,7 @@ def main(argv: list[str]) -> None:
 
 
 if __name__ == "__main__":
+    flags.register_validator(
+        "only", lambda x: set(x) <= {*DECODINGS}, f"choose among {[*DECODINGS]}"
+    )
     app.run(main)

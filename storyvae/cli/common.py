@@ -11,6 +11,8 @@ from storyvae.runtime import startup
 from storyvae.spec.execution import PRECISIONS
 from storyvae.storage import files
 
+HOST_FLAGS = "distributed", "coordinator", "num_processes", "process_id"
+
 
 class _PathParser(flags.ArgumentParser):
     def parse(self, argument: str) -> str:

@@ -14,6 +14,7 @@ from ml_collections import ConfigDict, config_flags
 from storyvae.errors import UserError
 from storyvae.models.interface import NetworkSpec
 from storyvae.models.registry import FAMILIES, model_spec
+from storyvae.runtime.devices import has_bfloat16
 from storyvae.spec.decoding import Decoding
 from storyvae.spec.execution import Execution
 from storyvae.spec.training import TrainSpec
@@ -82,11 +83,20 @@ def specs(config: ConfigDict, platform: str) -> Specs:
     try:
         if "family" not in config.model:
             raise UserError(f"the config has no model.family; set it to {' or '.join(FAMILIES)}.")
-        defaults = Execution.for_platform(platform, config.precision)
-        execution = dataclasses.replace(defaults, **given("execution"))
         model, decoding = model_spec(**config.model), Decoding(**given("decoding"))
+        defaults = Execution.for_platform(platform, _precision(config, model, platform))
+        execution = dataclasses.replace(defaults, **given("execution"))
         return Specs(model, TrainSpec(**config.train), execution, decoding)
     except (TypeError, AttributeError) as error:
         raise UserError(
             f"the config has a wrong field ({error}); start from configs/rocstories.py."
         ) from None
+
+
+def _precision(config: ConfigDict, model: NetworkSpec, platform: str) -> str:
+    """Unless one is set, the fast one for this model on this device."""
+    if config.precision is not None:
+        return config.precision
+    if platform != "cpu":
+        return model.accelerator_precision(has_bfloat16(platform))
+    return "bfloat16" if config.get("cpu_bfloat16") and has_bfloat16(platform) else "float32"

@@ -5,9 +5,12 @@ copying from the training set. --model gives perplexity, the use of the latent a
 and with --cloze the Story Cloze accuracy. docs/evaluating.md defines each score.
 """
 
+import contextlib
 import json
+import operator
 import os
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 from absl import flags
 
@@ -15,6 +18,7 @@ import storyvae
 from storyvae.cli import common, scoring
 from storyvae.errors import UserError
 from storyvae.spec.checks import MAX_DRAWS, MAX_SEED
+from storyvae.storage import files
 
 if TYPE_CHECKING:
     from storyvae.evaluation.results import Result
@@ -40,6 +44,7 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_bool("json", False, "Print one JSON object.", values)
     common.define_path(values, "out", "A .json file to keep the scores in, for `compare`.")
     flags.DEFINE_bool("overwrite", False, "Replace --out if it exists.", values)
+    common.define_hosts(values)
 
 
 def run(values: flags.FlagValues) -> None:
@@ -49,10 +54,24 @@ def run(values: flags.FlagValues) -> None:
         if values[flag].value and not values[needed].value:
             raise UserError(f"--{flag} does nothing without --{needed}; add that, or leave it out.")
     common.require(values, "references")
-    with common.draft_of(values, "out") as draft:
+    if (values.distributed or values.coordinator) and not values.model:
+        raise UserError("only a --model is scored on several hosts; add one, or use one host.")
+    on_first_host: Callable[..., Any] = operator.call
+    speaks = True
+    if values.model:
+        from storyvae.runtime import devices
+
+        common.start_jax(values)
+        on_first_host, speaks = devices.on_first_host, devices.is_first_host()
+    with contextlib.ExitStack() as stack:
+        drafts: list[Any] = []
+        on_first_host(lambda: drafts.append(stack.enter_context(common.draft_of(values, "out"))))
         result = _scored(values)
-        if draft:
-            result.write(str(draft))
+        if any(drafts):
+            result.write(str(drafts[0]))
+        on_first_host(stack.close)  # So no host ends before the file is there.
+    if not speaks:
+        return
     print(
         json.dumps(result.scores | {"signature": result.signed}) if values.json else _listed(result)
     )
@@ -68,7 +87,8 @@ def _scored(values: flags.FlagValues) -> "Result":
     result = Result(os.path.basename(values.stories or values.model))
     result.signature["storyvae"] = storyvae.__version__
     if values.stories:
-        system = read_system(result.name, values.stories, references)
+        with files.local_copy(values.stories) as path:
+            system = read_system(result.name, path, references)
         result = score_text(system, TrainingSet(values.data) if values.data else None)
         if stand_ins := scoring.stand_ins(values):
             stand_ins.add_to(result, system, values.limit)
@@ -81,11 +101,9 @@ def _add_model_scores(result: "Result", references: "References", values: flags.
     from storyvae.evaluation.likelihood import Evaluator, read_cloze
     from storyvae.evaluation.systems import fingerprint
     from storyvae.inference.loaded import LoadedModel
-    from storyvae.runtime import startup
     from storyvae.storage.model_folder import read_model
 
     pairs = read_cloze(values.cloze, values.encoding) if values.cloze else []
-    startup.cache_compiled_programs()
     saved, precision = read_model(values.model, values.base), values.precision or "float32"
     evaluator = Evaluator(LoadedModel.of(saved, precision), values.seed)
     rows = list(references.rows.values())[: values.limit or None]

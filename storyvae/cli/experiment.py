@@ -1,4 +1,8 @@
-"""One model of a sweep, from training to its scores. Each step is a process of its own."""
+"""One model of a sweep, from training to its scores. Each step is a process of its own.
+
+On a pod, every host runs the sweep. No step starts until all have joined it, and none ends until
+its file is there, so all hosts find the same steps left to do.
+"""
 
 import dataclasses
 import functools
@@ -10,9 +14,10 @@ import shlex
 import signal
 import subprocess
 import sys
+import uuid
 import zlib
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from etils import epath
 
@@ -30,17 +35,16 @@ _FOLDER_FLAGS = {"--data": "corpus.json", "--language_model": "**/*", "--embedde
 
 
 class CommandRunner(NamedTuple):
-    """`train` and `generate` may span several processes, which `launcher` starts."""
+    """A step may span several processes, which `launcher` starts."""
 
     launcher: Sequence[str] = ()
-    distributed: bool = False
+    hosts: Sequence[str] = ()  # The flags by which they join.
 
     def __call__(self, step: Sequence[str]) -> bool:
         """Whether it succeeded; if not, it has said why. It gets our signals, so that it saves."""
-        spans = step[0] != "evaluate"
-        step = [*step, *["--distributed"] * (spans and self.distributed)]
+        step = [*step, *self.hosts]
         print(shlex.join(["storyvae", *step]), file=sys.stderr, flush=True)
-        command = [*(self.launcher if spans else ()), sys.executable, "-m", "storyvae", *step]
+        command = [*self.launcher, sys.executable, "-m", "storyvae", *step]
         with subprocess.Popen(command, stdout=2) as job:
             try:
                 status = job.wait()
@@ -107,7 +111,14 @@ def _holds(folder: epath.Path, run: Run, model: Description) -> bool:
         used = ({"zipf_bias": True} | saves.notes(x).get("train", {}) for x in saves.latest_first())
         if any(x != wanted for x in used) or (done.exists() and "--init_from" in done.read_text()):
             return False
-        stored = dataclasses.replace(stored, init_from="", text=stored.text or "")
+        stored = dataclasses.replace(
+            stored,
+            init_from="",
+            text=stored.text or "",
+            precision_is_default=run.precision_is_default,
+        )
+    elif stored.precision_is_default:  # This process cannot know what the device would choose.
+        stored = dataclasses.replace(stored, precision=run.precision)
     if dataclasses.replace(stored, preset=run.preset) != run:
         return False
     try:
@@ -132,21 +143,30 @@ def _output(
         elif made.get("inputs") == inputs or not (made or partial.exists()):
             break
     if runner:
-        write_record(record, "sweep", inputs=inputs)  # So that a killed job resumes here.
+        _write(record, inputs=inputs)  # So that a killed job resumes here.
         if runner([*command, f"--out={out}"]):
-            write_record(record, "sweep", inputs=inputs, checksum=files.file_checksum(out))
+            _write(record, inputs=inputs, checksum=files.file_checksum(out))
             return name
     return None
+
+
+def _write(record: epath.Path, **fields: Any) -> None:
+    """Under a name of its own at first, as every host writes the same record."""
+    write_record(own := record.with_name(f"{record.name}.{uuid.uuid4().hex}"), "sweep", **fields)
+    own.replace(record)
 
 
 def _contents(flag: str) -> tuple[str, str | list[int]]:
     """A flag's name, and its value or the checksums of the files that it names."""
     name, _, value = flag.partition("=")
-    path = pathlib.Path(os.path.expanduser(value))
-    found = sorted(path.glob(_FOLDER_FLAGS[name])) if name in _FOLDER_FLAGS else []
-    if name in ("--mood", "--stories"):
-        found = [path]
+    found: list[Any] = []
+    if name in _FOLDER_FLAGS:
+        found = sorted(pathlib.Path(value).expanduser().glob(_FOLDER_FLAGS[name]))
+    elif name in ("--mood", "--stories"):
+        found = [epath.Path(value).expanduser()]
     elif name == "--model":  # A checkpoint's record has the checksum of its weights.
-        best = path / "checkpoints" / f"{Checkpoints(epath.Path(path)).best_first()[0]}.json"
-        found = [path / "model.json", best, *sorted(path.glob("directions/*"))]
-    return name, [files.file_checksum(epath.Path(x)) for x in found if x.is_file()] or value
+        path = epath.Path(value)
+        best = path / "checkpoints" / f"{Checkpoints(path).best_first()[0]}.json"
+        found = [path / "model.json", best, *sorted(path.glob("directions/*"), key=str)]
+    present = (epath.Path(x) for x in found if x.exists() and not x.is_dir())
+    return name, [*map(files.file_checksum, present)] or value

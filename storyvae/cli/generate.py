@@ -21,6 +21,7 @@ from storyvae.cli import common
 from storyvae.errors import UserError
 from storyvae.runtime import startup
 from storyvae.spec.decoding import DECODINGS, Decoding, Request, mood_amount_of, options_of
+from storyvae.storage import files
 from storyvae.version import __version__
 
 STRAY_ARGUMENT = '--title="Lake fun"'
@@ -35,12 +36,12 @@ def define_flags(values: flags.FlagValues) -> None:
     common.define_path(
         values, "titles", "Any file that `prepare` reads, or a text file with one title a line."
     )
-    common.define_path(values, "out", "The JSON Lines file to write.")
+    common.define_path(values, "out", "The JSON Lines file to write, local or gs://.")
     flags.DEFINE_bool("overwrite", False, "Replace --out if it exists.", values)
     common.define_model(
         values,
         "Default: smol-360m.",
-        "Default: int8 for a pretrained model on a CPU, and else float32.",
+        "Default: bfloat16 on an accelerator. On a CPU, int8 if pretrained and else float32.",
     )
     define: dict[Any, Any] = {
         int: flags.DEFINE_integer,
@@ -150,6 +151,7 @@ def run(values: flags.FlagValues) -> None:
                 bar.update(len(batch))
         devices.on_first_host(output.finish)
     if speaks:
-        host = f" on {socket.gethostname()}" if values.distributed or values.coordinator else ""
+        has_host = (values.distributed or values.coordinator) and files.is_local(values.out)
+        host = f" on {socket.gethostname()}" if has_host else ""
         resumed = f", resuming after {done:,}" if done else ""
         print(f"Wrote {total:,} stories to {values.out}{host}{resumed}.")

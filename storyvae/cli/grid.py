@@ -25,7 +25,7 @@ from storyvae.training.loader import DataLoader
 from storyvae.training.start import new_run
 
 _MOST_RUNS = 1000
-_RESERVED = re.compile("config|print_config|workdir|model|titles?|out|encoding|.*_column")
+_RESERVED = re.compile("config|print_config|dry_run|workdir|model|titles?|out|encoding|.*_column")
 
 
 def experiments(values: flags.FlagValues, overrides: Sequence[str]) -> list[Experiment]:

@@ -15,6 +15,7 @@ from etils import epath
 
 from storyvae.cli import common, scoring
 from storyvae.errors import UserError
+from storyvae.runtime import startup
 from storyvae.storage import files
 
 TAKES_OVERRIDES = True
@@ -26,16 +27,16 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_list("seeds", ["0", "1", "2"], "Of training.", values)
     flags.DEFINE_multi_string("vary", [], "As in model.cache_size=20,50 or top_k=5,10.", values)
     common.define_path(values, "data", "Name a folder made by `storyvae prepare`.")
-    common.define_path(values, "root", "Name a folder for the runs.")
+    common.define_path(values, "root", "Name a folder for the runs, local or gs://.")
     common.define_path(values, "references", "The stories to score on. Default: DATA/valid.csv.")
     flags.DEFINE_integer("limit", 1000, "As in `storyvae evaluate`.", 0, None, values)
     scoring.define_stand_ins(values)
     scoring.define_table(values, papers="none")
-    flags.DEFINE_bool("train_only", False, "Stop there, as a bucket or a TPU pod must.", values)
+    flags.DEFINE_bool("train_only", False, "Neither decode nor score.", values)
     flags.DEFINE_bool("dry_run", False, "Print each run's `train` command, and stop.", values)
     flags.DEFINE_integer("task", None, "Do only this run, counted from 0.", 0, None, values)
-    flags.DEFINE_string("launcher", "", "Starts `train` and `generate`, as srun does.", values)
-    flags.DEFINE_bool("distributed", False, "Give `train` and `generate` that flag.", values)
+    flags.DEFINE_string("launcher", "", "Starts each step, as srun does.", values)
+    common.define_hosts(values)
 
 
 def run(values: flags.FlagValues, overrides: list[str]) -> None:
@@ -46,10 +47,9 @@ def run(values: flags.FlagValues, overrides: list[str]) -> None:
     from storyvae.evaluation.systems import References
     from storyvae.evaluation.table import Table, column_keys
 
+    startup.list_buckets_afresh()
     keys, path = column_keys(values.columns), values.references or f"{values.data}/valid.csv"
     if not values.train_only:
-        if not files.is_local(values.root):
-            raise UserError("stories need a local --root; name one, or pass --train_only.")
         References(path)  # So that a bad file is refused before any training.
     if values.report:
         files.check_new_file("--report", values.report, values.overwrite)
@@ -58,7 +58,8 @@ def run(values: flags.FlagValues, overrides: list[str]) -> None:
         raise UserError(f"--task is {values.task}; give a number from 0 to {len(runs) - 1}.")
 
     own = slice(None) if values.task is None else slice(values.task, values.task + 1)
-    runner, failed = CommandRunner(shlex.split(values.launcher), values.distributed), []
+    hosts = [values[name].serialize() for name in common.HOST_FLAGS if values[name].present]
+    runner, failed = CommandRunner(shlex.split(values.launcher), hosts), []
     for run in runs[own]:
         if values.dry_run:
             print(shlex.join(["storyvae", *run.training]))

@@ -17,6 +17,7 @@ Any field of the config can be set, as in --config.train.steps=1000,
 
 import dataclasses
 import itertools
+from typing import Any
 
 from absl import flags
 
@@ -45,6 +46,9 @@ def define_flags(values: flags.FlagValues) -> None:
         "Start from this model's weights and words: a folder, `embedded` or `smol-360m`.",
     )
     flags.DEFINE_bool("print_config", False, "Print the config, and do not train.", values)
+    flags.DEFINE_bool(
+        "dry_run", False, "Print the steps, tokens, weights and memory, and do not train.", values
+    )
     flags.DEFINE_bool("show_samples", True, "Print a few stories after each validation.", values)
     common.define_hosts(values)
 
@@ -57,6 +61,8 @@ def run(values: flags.FlagValues, overrides: list[str]) -> int:
     if values.print_config:
         print(config)
         return 0
+    if values.dry_run:
+        return _dry_run(values, config, overrides)
     common.require(values, "data", "workdir")
 
     import jax
@@ -102,3 +108,22 @@ def run(values: flags.FlagValues, overrides: list[str]) -> int:
 
     stopped_by = trainer.run(samples if values.show_samples else None)
     return 128 + stopped_by if stopped_by else 0
+
+
+def _dry_run(values: flags.FlagValues, config: Any, overrides: list[str]) -> int:
+    """Of a new run on an accelerator. It opens none, so it can run before a job is queued."""
+    common.require(values, "data")
+    import jax
+
+    from storyvae.cli.config import chosen, specs
+    from storyvae.data.corpus import Corpus
+    from storyvae.storage.model_folder import read_model
+    from storyvae.training.estimate import estimate
+    from storyvae.training.start import new_run
+
+    jax.config.update("jax_platforms", "cpu")
+    asked, own = specs(config, "gpu"), chosen(config, overrides, None)
+    source = read_model(values.init_from, own["model"].get("base")) if values.init_from else None
+    description, run = new_run(config, asked, own, corpus := Corpus.open(values.data), source)
+    print(estimate(description, run.train, asked.execution, corpus))
+    return 0

@@ -9,7 +9,7 @@ from etils import epath
 
 from storyvae.errors import MissingBaseError, UserError
 from storyvae.inference.encoding import StoryEncoder
-from storyvae.models.interface import Network
+from storyvae.models.interface import Network, NetworkSpec
 from storyvae.models.registry import build
 from storyvae.runtime import devices
 from storyvae.spec.execution import PRECISIONS, Execution
@@ -45,7 +45,7 @@ class LoadedModel:
 
     @classmethod
     def of(cls, saved: SavedModel, precision: str | None = None) -> "LoadedModel":
-        """With no `precision`, it writes at the model's own and scores in float32."""
+        """With no `precision`, it takes the defaults that docs/pretrained.md lists."""
         spec, platform = saved.description.spec, jax.default_backend()
         if precision not in (None, *PRECISIONS):
             raise UserError(f"precision is {precision!r:.40}; choose {' or '.join(PRECISIONS)}.")
@@ -57,7 +57,7 @@ class LoadedModel:
                 return dataclasses.replace(Execution.for_platform(platform), int8=True)
             return Execution.for_platform(platform, name)
 
-        names = precision or "float32", precision or spec.writing_precision(platform)
+        names = (precision, precision) if precision else _default_precisions(spec, platform)
         return cls(saved.description, saved.params, *map(execution, names))
 
     def placed(self, execution: Execution) -> Placed:
@@ -66,6 +66,14 @@ class LoadedModel:
             params = devices.replicate(spec.for_inference(self._params, execution))
             self._placed[execution] = Placed(build(spec, execution), params)
         return self._placed[execution]
+
+
+def _default_precisions(spec: NetworkSpec, platform: str) -> tuple[str, str]:
+    """For scoring and for writing. An accelerator holds one copy of a pretrained base for both."""
+    if platform == "cpu":
+        return "float32", "int8" if spec.base_identity() else "float32"
+    fast = spec.accelerator_precision(devices.has_bfloat16(platform))
+    return fast if spec.base_identity() else "float32", fast
 
 
 def read_chosen(folder: epath.Path, base: str | None) -> SavedModel:

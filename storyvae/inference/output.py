@@ -25,11 +25,10 @@ class ResumableOutput:
     _file: BinaryIO
 
     def __init__(self, out: str, overwrite: bool) -> None:
-        self._out, self._partial, self._job = (
-            pathlib.Path(out + end) for end in ("", ".partial", ".job")
-        )
-        self._overwrite = overwrite
+        self._out, self._overwrite = out, overwrite
         self._check_name()
+        stem = files.staging_place(out)
+        self._partial, self._job = (pathlib.Path(f"{stem}.{end}") for end in ("partial", "job"))
 
     def open(
         self, job: Record, is_unversioned: Callable[[str], bool], stack: contextlib.ExitStack
@@ -68,11 +67,11 @@ class ResumableOutput:
 
     def finish(self) -> None:
         self._check_name()  # If it is refused, the stories stay in the partial file.
-        self._partial.replace(self._out)
+        files.publish(self._partial, self._out)
         self._job.unlink(missing_ok=True)
 
     def _check_name(self) -> None:
-        files.check_new_file("--out", str(self._out), self._overwrite)
+        files.check_new_file("--out", self._out, self._overwrite)
 
 
 def titles_digest(rows: Iterable[Row], start: str = "") -> str:

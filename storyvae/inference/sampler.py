@@ -1,6 +1,6 @@
 """The sampler: a plan, then a scan over sentences that carries the cache or the history.
 
-It is one compiled program with no host round trip. Each random key is derived from the seed, the
+It is one compiled program, and calls no Python. Each random key is derived from the seed, the
 title, its place, the sample, the sentence and the token's position, so a story does not depend on
 the batch that it is written in.
 """
@@ -81,13 +81,14 @@ def write_stories(
     max_length, ends = min(count * width, traits.max_length), prompts.lines[..., 0] == EOS
     # An open-ended plan may not end before its last given keyword.
     fewest = jnp.where(prompts.plan[..., 0] != PAD, jnp.arange(count) + 1, 1).max(1)
+    per_check = model.execution.tokens_per_check
 
     def bound() -> Network:  # Anew in each loop's body, as Flax ties a bound module to one trace.
         return model.bind({"params": params})
 
     def decoder(step: Callable[..., tuple[PyTree, Array]]) -> Decoder:
-        sizes = [rows] if sampler.coupled else model.step_sizes(rows)
-        return Decoder(lambda *x: step(bound(), *x), sizes)
+        sizes = [rows] if sampler.coupled or per_check > 1 else model.step_sizes(rows)
+        return Decoder(lambda *x: step(bound(), *x), sizes, per_check)
 
     def write_keywords(
         decoder: Decoder, constraints: SentenceConstraints, start: SamplingState
@@ -103,7 +104,9 @@ def write_stories(
         shortest = jnp.where(sampler.ends_by_itself, fewest, limit)
         constraints = SentenceConstraints((), sentence_keys(prompts, 0), given, limit, shortest)
         start = SamplingState.start(bound().begin_plan(prompts.titles), BOS, given, given)
-        planner = Decoder(lambda state, token, _: bound().plan_step(state, token), [rows])
+        planner = Decoder(
+            lambda state, token, _: bound().plan_step(state, token), [rows], per_check
+        )
         end = write_keywords(planner, constraints, start)
         return written._replace(plan=end.line[:, :-1, None], plan_scores=end.scores[:, :-1])
 

@@ -21,6 +21,7 @@ class Decoder(NamedTuple):
 
     step: Callable[[PyTree, Int[Array, " B"], PyTree], tuple[PyTree, Float[Array, "B V"]]]
     sizes: list[int]  # How many rows to step at once, as fewer and fewer are left.
+    tokens_per_check: int = 1
 
 
 class SentenceConstraints(NamedTuple):
@@ -64,20 +65,21 @@ def write_sentence(
     """Finishes each row's line."""
     if sampler.beam_size > 1:
         return _search(decoder, sampler, constraints, start)
-    step = functools.partial(_write_word, decoder, sampler)
     for size, next_size in zip(decoder.sizes, [*decoder.sizes[1:], 0], strict=True):
-        start = _write_until(step, constraints, start, size, next_size)
+        start = _write_until(decoder, sampler, constraints, start, size, next_size)
     return start
 
 
 def _write_until(
-    step: Callable[[SentenceConstraints, SamplingState], SamplingState],
+    decoder: Decoder,
+    sampler: TokenSampler,
     constraints: SentenceConstraints,
     start: SamplingState,
     size: int,
     next_size: int,
 ) -> SamplingState:
     """Steps `size` unfinished rows at a time, the shortest first, until `next_size` are left."""
+    step = functools.partial(_write_word, decoder, sampler)
 
     def goes_on(now: SamplingState) -> Bool[Array, ""]:
         return (now.word != PAD).sum() > next_size
@@ -93,8 +95,32 @@ def _write_until(
         )
         return put_rows(whole, rows, part)
 
-    every_row = functools.partial(step, constraints)
-    return lax.while_loop(goes_on, every_row if size == len(start.word) else take_turn, start)
+    if size < len(start.word):
+        return lax.while_loop(goes_on, take_turn, start)
+    return _repeat(decoder, constraints, goes_on, functools.partial(step, constraints), start)
+
+
+def _repeat(
+    decoder: Decoder,
+    constraints: SentenceConstraints,
+    goes_on: Callable[[PyTree], Bool[Array, ""]],
+    step: Callable[[PyTree], PyTree],
+    start: PyTree,
+) -> PyTree:
+    """A while loop that asks seldom, as a GPU waits for its host at each question.
+
+    Further steps leave a finished row as it is.
+    """
+    steps = decoder.tokens_per_check
+    if steps == 1:
+        return lax.while_loop(goes_on, step, start)
+
+    def several(now: PyTree, count: int) -> PyTree:
+        return lax.fori_loop(0, count, lambda _, x: step(x), now)
+
+    if (width := constraints.given.shape[1]) <= steps:
+        return several(start, width)
+    return lax.while_loop(goes_on, lambda now: several(now, steps), several(start, steps))
 
 
 def _write_word(
@@ -182,7 +208,9 @@ def _search(
         return totals, _extend(constraints, now, scores, (best % len(ids)).ravel(), preferred)
 
     totals = jnp.full((count, beams), -jnp.inf).at[:, 0].set(0)
-    _, end = lax.while_loop(lambda x: (x[1].word[::beams] != PAD).any(), grow, (totals, start))
+    _, end = _repeat(
+        decoder, constraints, lambda x: (x[1].word[::beams] != PAD).any(), grow, (totals, start)
+    )
     return _copy(end, slice(None, None, beams))
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from storyvae.nn.dropout import Dropout
+from storyvae.nn.staged_scan import LengthBounds
 from storyvae.types import BOS, EOS, PAD, UNK
 
 
@@ -40,6 +41,7 @@ class StoryBatch(NamedTuple):
     lines: Int[Array, "B S W"]  # In an open-ended story, the last sentence is EOS alone.
     plan: Int[Array, "B S K"]  # A keyword for each sentence, if the model plans.
     packed: PackedShape | None = None  # For a network that lays stories end to end.
+    bounds: LengthBounds | None = None  # On the lines of one device, its titles included.
 
 
 def arrange(

@@ -88,12 +88,16 @@ class NetworkSpec:
         """Without one, a model has the commonest words of its corpus."""
         return None
 
-    def writing_precision(self, platform: str) -> str:
-        """The default for decoding."""
-        return "float32"
+    def accelerator_precision(self, has_bfloat16: bool) -> str:
+        """The default on a GPU or TPU, for training and decoding."""
+        return "bfloat16" if has_bfloat16 else "float32"
 
     def frozen_params(self, precision: str) -> Params:
         """Weights that the network reads beside its own. They are neither trained nor saved."""
+        return {}
+
+    def frozen_shapes(self, precision: str) -> Params:
+        """Of `frozen_params`, without reading them."""
         return {}
 
     def for_inference(self, params: Params, execution: Execution) -> Params:

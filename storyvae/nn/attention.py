@@ -27,11 +27,14 @@ class AdditiveAttention:
     """One attention read, queried by the decoder's previous state."""
 
     query: Product
-    score: Float[Array, " A"]
+    score: Float[Array, "*N A"]
 
     def weights(self, state: Float[Array, "N H"], memory: Memory) -> Float[Array, "N M"]:
-        scores = jnp.tanh(memory.keys + self.query(state)[:, None]) @ self.score
-        return nn.softmax(jnp.where(memory.mask > 0, scores, _MASKED))
+        hidden = jnp.tanh(memory.keys + self.query(state)[:, None])
+        scores = jnp.einsum(
+            "nma,na->nm" if self.score.ndim > 1 else "nma,a->nm", hidden, self.score
+        )
+        return nn.softmax(scores + jnp.where(memory.mask > 0, 0, _MASKED))
 
     def __call__(self, state: Float[Array, "N H"], memory: Memory) -> Float[Array, "N C"]:
         return jnp.einsum("nm,nmc->nc", self.weights(state, memory), memory.values)

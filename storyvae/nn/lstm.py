@@ -13,7 +13,7 @@ class LstmCell:
     """One LSTM step in one product. The state is the output joined with the memory."""
 
     gates: Product
-    bias: Float[Array, " gates"]
+    bias: Float[Array, "*N gates"]
 
     def __call__(
         self, state: Float[Array, "N C"], x: Float[Array, "N I"], context: None = None

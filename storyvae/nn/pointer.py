@@ -56,17 +56,21 @@ class OutputFeatures(NamedTuple):
         return own.at[at].set(copied) - pointer.log_total()
 
     def nats(
-        self, targets: Int[Array, "..."], execution: Execution, candidates: SampledCandidates | None
+        self,
+        targets: Int[Array, "..."],
+        execution: Execution,
+        candidates: SampledCandidates | None,
+        most: int | None = None,
     ) -> Float[Array, ""]:
         """Minus the summed log-probability of each step's target or targets. PAD is no target."""
         states = self.states.reshape(-1, self.states.shape[-1])
         rows = self.layer, states, targets.reshape(len(states), -1)
         if not self.pointer:
-            return cross_entropy(*rows, execution, candidates)
+            return cross_entropy(*rows, execution, candidates, most=most)
         targets = targets.reshape(self.states.shape[:-1])
         copies = self.pointer.log_odds_of(targets).ravel()
         totals = jnp.sum(self.pointer.log_total(), where=targets != PAD)
-        return cross_entropy(*rows, execution, candidates, copies) + totals
+        return cross_entropy(*rows, execution, candidates, copies, most) + totals
 
     def log_probabilities(self, targets: Int[Array, "..."], precision: str) -> Float[Array, "..."]:
         """Of each step's target, and 0 for PAD. It has no gradient."""

@@ -72,10 +72,12 @@ def cross_entropy(
     execution: Execution,
     candidates: SampledCandidates | None = None,
     copies: Float[Array, " N"] | None = None,
+    most: int | None = None,
 ) -> Float[Array, ""]:
     """Minus the summed log-probability that each row gives its targets. PAD is no target.
 
     `copies` is the log of what a pointer adds to the probability of each row's one target.
+    At `most` so many rows have a target.
     """
     words = None
     if candidates is not None:
@@ -89,7 +91,13 @@ def cross_entropy(
         scores = jnp.take_along_axis(scores, targets, 1)
         scores = scores if copies is None else jnp.logaddexp(scores, copies[:, None])
         return -jnp.sum(scores, where=targets >= 0)
-    return _tiled(execution, layer, (states, copies), targets, words)
+    rows = states, copies
+    if execution.static_shapes:
+        order, words = _true_first((targets >= 0).any(1))[0][:most], None
+        rows, targets = jax.tree.map(
+            lambda x: x.at[order].get(unique_indices=True), (rows, targets)
+        )
+    return _tiled(execution, layer, rows, targets, words)
 
 
 def log_probabilities(
@@ -216,9 +224,12 @@ def _tiled_forward(
     trained = None if isinstance(layer, FrozenOutputLayer) else layer
     carry = jnp.zeros(()), *jax.tree.map(jnp.zeros_like, (trained, rows))
     size = min(execution.softmax_rows, len(targets))
-    count: Array | int = len(targets) if execution.static_shapes else used.sum()
+    count: Array | int = used.sum()
     done: Array | int = 0
-    if size < len(targets) and not execution.static_shapes:
+    if execution.static_shapes:  # Equal chunks, so that the last is not mostly padding.
+        count = len(targets)
+        size = -(-len(targets) // -(-len(targets) // size))
+    elif size < len(targets):
         # Whole chunks first, then smaller ones, so that little is padding.
         chunks = count // size
         carry = lax.fori_loop(0, chunks, functools.partial(run_chunk, size, done), carry)

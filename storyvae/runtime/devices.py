@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import pathlib
+import re
 import zlib
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
@@ -64,6 +66,15 @@ def _in_full_float32(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
             return function(*arguments)
 
     return exact
+
+
+def has_bfloat16(platform: str) -> bool:
+    """Whether the device multiplies in it. Elsewhere it saves memory, and costs time."""
+    if platform == "cpu":
+        about = pathlib.Path("/proc/cpuinfo")
+        return about.exists() and bool(re.search(r"\b(avx512|amx)_bf16\b", about.read_text()))
+    capability = getattr(jax.local_devices()[0], "compute_capability", "")
+    return not re.match(r"[1-7]\.", capability)  # A T4 is 7.5.
 
 
 def replicate(tree: PyTree) -> PyTree:

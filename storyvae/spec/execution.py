@@ -13,14 +13,15 @@ class Execution:
 
     precision: str = "float32"
     int8: bool = False  # A frozen base and its products are rounded to 8 bits. It cannot train.
-    block_rows: int = 0  # Rows a recurrence steps at once, skipping padding. 0: one plain scan.
-    unroll: int = 1  # Of the plain scan.
+    block_rows: int = 0  # Rows that a blocked scan steps at once. 0: the staged scan.
+    unroll: int = 1  # A stage of at most so many steps is compiled with no loop.
     softmax_rows: int = 0  # Tokens the output layer scores at once. 0: one plain softmax.
     softmax_words: int = 2048  # Words it scores at once.
     steps_per_dispatch: int = 1
-    static_shapes: bool = False  # The output layer scores the padding too, and every word.
+    static_shapes: bool = False  # No loop of a train step or a prefill has a length that is data.
     kv_block: int = 0  # Positions of a key-value cache that attention reads at once. 0: all.
     decoder_rows: int = 0  # Tokens that a pretrained decoder writes at once. 0: the whole batch.
+    tokens_per_check: int = 1  # Those that the sampler writes before it asks whether all are done.
 
     def __post_init__(self) -> None:
         check_choice(self, "", "precision", *PRECISIONS[:2])
@@ -39,4 +40,11 @@ class Execution:
         """
         if platform == "cpu":
             return cls(precision, block_rows=80, softmax_rows=512, kv_block=16, decoder_rows=50)
-        return cls(precision, unroll=4, softmax_rows=2048, softmax_words=32768, static_shapes=True)
+        return cls(
+            precision,
+            unroll=20,
+            softmax_rows=2560,
+            softmax_words=32768,
+            static_shapes=True,
+            tokens_per_check=24,
+        )

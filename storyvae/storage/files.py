@@ -3,10 +3,12 @@
 import contextlib
 import errno
 import fcntl
+import hashlib
 import os
 import pathlib
 import shutil
 import sys
+import tempfile
 import zlib
 from collections.abc import Callable, Iterator
 
@@ -14,6 +16,7 @@ import filelock
 from etils import epath
 
 from storyvae.errors import UserError
+from storyvae.runtime import startup
 
 DRAFT = ".storyvae-draft"
 _LEASE_SECONDS = 30.0
@@ -52,11 +55,37 @@ def new_file(
     return _drafted(path, lambda: check_new_file(flag, path, overwrite))
 
 
+def staging_place(path: str) -> pathlib.Path:
+    """Where a file is put together. A bucket cannot append or lock, so its files start here."""
+    if is_local(path):
+        return pathlib.Path(path)
+    folder = startup.cache_folder().with_name("storyvae-uploads")
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder / hashlib.sha256(path.encode()).hexdigest()[:16]
+
+
+def publish(draft: pathlib.Path, path: str) -> None:
+    """Gives a whole draft its name. An upload appears whole too."""
+    if is_local(path):
+        draft.replace(path)
+    else:
+        epath.Path(draft).copy(path, overwrite=True)
+        draft.unlink()
+
+
+@contextlib.contextmanager
+def local_copy(path: str) -> Iterator[str]:
+    """Of a file that may be in a bucket."""
+    with tempfile.TemporaryDirectory() as folder:
+        copy = os.path.join(folder, os.path.basename(path))
+        yield path if is_local(path) else os.fspath(epath.Path(path).copy(copy))
+
+
 @contextlib.contextmanager
 def _drafted(path: str, check: Callable[[], None]) -> Iterator[epath.Path]:
     """One job at a time drafts beside `path`. It clears what a killed one left there."""
     check()
-    target = pathlib.Path(path).resolve()
+    target = staging_place(path).resolve()
     scratch = target.with_name(target.name + DRAFT)
     lock, work = scratch / "lock", scratch / "work"
     scratch.mkdir(parents=True, exist_ok=True)
@@ -69,7 +98,7 @@ def _drafted(path: str, check: Callable[[], None]) -> Iterator[epath.Path]:
         work.mkdir()
         yield epath.Path(work / "draft")
         check()  # Something else may have taken the name meanwhile.
-        (work / "draft").replace(target)
+        publish(work / "draft", str(target) if is_local(path) else path)
 
 
 def _remove_if_empty(folder: pathlib.Path) -> None:
@@ -85,13 +114,14 @@ def check_new_folder(path: str) -> None:
 
 def check_new_file(flag: str, path: str, overwrite: bool) -> None:
     """Refuses to replace a file unasked, and makes its folder."""
-    check_local(path)
-    target = pathlib.Path(path)
-    if target.exists() and not target.is_file():
+    if not is_local(path) and not path.startswith("gs://"):
+        raise UserError(f"{flag}={path} is neither a local path nor gs://; name one of those.")
+    target = epath.Path(path)
+    if os.path.exists(path) and not os.path.isfile(path):
         raise UserError(f"{flag}={path} is not a regular file; name one, or leave {flag} out.")
     if target.exists() and not overwrite:
         raise UserError(f"{path} already exists; name another {flag}, or pass --overwrite.")
-    target.parent.mkdir(parents=True, exist_ok=True)
+    staging_place(path).parent.mkdir(parents=True, exist_ok=True)
 
 
 def is_local(path: epath.PathLike) -> bool:
@@ -101,7 +131,7 @@ def is_local(path: epath.PathLike) -> bool:
 def check_local(path: str) -> None:
     if not is_local(path):
         raise UserError(
-            f"{path} is remote, which only a workdir may be; use a local or mounted path."
+            f"{path} is remote, which only a workdir or an output file may be; use a local or mounted path."
         )
 
 

@@ -32,6 +32,7 @@ class Run:
     text: str | None  # The fingerprint of its text, for a model that reads that.
     init_from: str | None  # The checksum of the weights that the run started from, if any.
     preset: str | None
+    precision_is_default: bool | None = None  # Then the device chose it.
 
     @classmethod
     def read(cls, folder: epath.Path) -> "Run | None":

@@ -4,32 +4,43 @@ A batch is a pure function of the seed and the step. Stories with equal counts o
 one shape. Others go by length into at most four, each half as long as the one before.
 Where a network packs stories end to end, each batch mixes short and long ones, so that all are
 about as full. Absent stories fill a batch that does not divide over the devices.
+
+For a program of static shapes, a batch carries bounds on its lengths, by which the program skips
+most of the padding. The rare batch that exceeds them carries none, and runs in a second program.
 """
 
+import functools
 from collections.abc import Iterator
 
 import jax
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 
 from storyvae.data.corpus import Split, shuffled, stories_of_step
 from storyvae.errors import UserError
 from storyvae.models.batch import PackedShape, StoryBatch, arrange, padded
+from storyvae.nn.staged_scan import LengthBounds, stage_starts
 from storyvae.runtime import devices
 from storyvae.spec.training import TrainSpec
 from storyvae.storage.model_folder import Description
 from storyvae.training.step import Batch
-from storyvae.types import EOS, PAD
+from storyvae.types import EOS, PAD, UNK
 
 _SHAPES = 4
 _STEPS_SORTED_TOGETHER = 32
+_SAMPLE, _DEVIATIONS = 4096, 4.5  # The bounds lie so far above the mean of so many stories.
 
 
 class DataLoader:
     """One split of a corpus, in the tokens of one model. `ids` maps the split's to the model's."""
 
     def __init__(
-        self, split: Split, ids: Int[np.ndarray, " ids"], model: Description, spec: TrainSpec
+        self,
+        split: Split,
+        ids: Int[np.ndarray, " ids"],
+        model: Description,
+        spec: TrainSpec,
+        static_shapes: bool = False,
     ) -> None:
         self._parts = jax.device_count() * spec.accumulate
         self._split, self._ids, self._spec, self._model = split, ids, spec, model
@@ -57,17 +68,33 @@ class DataLoader:
             [int(x[self._bucket <= i].max(initial=1)) for x in (sentences, tokens)]
             for i in range(len(bounds))
         ]
-        self._line_tokens = split.shape[1]
+        self._line_tokens, self._static_shapes = split.shape[1], static_shapes
+        self._tokens, self._usual_bounds = tokens, functools.cache(self._bounds_of_bucket)
 
     def training(self, step: int, steps: int = 1, width: int = 1, stop: bool = False) -> Batch:
         """The batch that takes `steps` steps from `step`, in a dispatch of `width` steps."""
         chosen = np.stack([self.stories_of(step + k) for k in range(width)])
-        each = [self._dealt(own, self._bucket[chosen].max(), self._parts) for own in chosen]
+        bucket = self._bucket[chosen].max()
+        each = [self._dealt(own, bucket, self._parts) for own in chosen]
         if shapes := [x.packed for x, _ in each if x.packed]:
             shape = PackedShape(max(x.total for x in shapes), max(x.longest for x in shapes))
             each = [(x._replace(packed=shape), rows) for x, rows in each]
         stories, rows = jax.tree.map(lambda *x: np.stack(x, 2), *(x for x, _ in each)), each[0][1]
-        return Batch(stories, rows, np.full_like(rows, steps), np.full(rows.shape, stop))  # type: ignore[arg-type]
+        if self._static_shapes:
+            stories = stories._replace(bounds=self._bounds(chosen, bucket))
+        in_batch = None
+        if self._spec.negatives:
+            in_batch = np.stack([[self._words_of(own, bucket) for own in chosen]] * len(rows))
+        counts = np.full_like(rows, steps), np.full(rows.shape, stop)
+        return Batch(stories, rows, *counts, in_batch)  # type: ignore[arg-type]
+
+    def longest_step(self) -> int:
+        """Among the first that are sorted together, the step with the most positions."""
+        steps = range(min(_STEPS_SORTED_TOGETHER, self._spec.steps))
+        chosen = [self.stories_of(step) for step in steps]
+        return max(
+            steps, key=lambda i: (self._bucket[chosen[i]].max(), self._positions[chosen[i]].sum())
+        )
 
     def stories_of(self, step: int) -> Int[np.ndarray, " B"]:
         """The stories of one step, over all hosts."""
@@ -93,6 +120,43 @@ class DataLoader:
             stories, rows = self._dealt(chosen, bucket, jax.device_count())
             yield stories, chosen.take(rows, mode="clip")
 
+    def _words_of(self, stories: Int[np.ndarray, " B"], bucket: int) -> Bool[np.ndarray, " V"]:
+        """Over all hosts. A keyword that is spelled in subwords may have tokens of its own."""
+        found, spec = np.zeros(self._model.spec.vocab_size, bool), self._model.spec
+        found[[PAD, UNK]] = found[self._lines(stories, bucket)] = True
+        if spec.traits.plan_inline:
+            found[self._arranged(stories, bucket).plan] = True
+        return found
+
+    def _bounds(self, chosen: Int[np.ndarray, "steps B"], bucket: int) -> LengthBounds | None:
+        usual, spare = self._usual_bounds(bucket), -chosen.shape[1] % self._parts
+        counts = np.pad([self._counts(x, bucket) for x in chosen], ((0, 0), (0, spare), (0, 0)))
+        needed = counts.reshape(len(chosen) * self._parts, -1, len(usual)).sum(1).max(0)
+        return LengthBounds(usual[0], tuple(usual[1:])) if (needed <= usual).all() else None
+
+    def _bounds_of_bucket(self, bucket: int) -> list[int]:
+        (stories,), size = (
+            np.nonzero(self._bucket == bucket),
+            -(-self._spec.batch_size // self._parts),
+        )
+        counts = self._counts(stories[:: -(-len(stories) // _SAMPLE)], bucket)
+        bounds = size * counts.mean(0) + _DEVIATIONS * size**0.5 * counts.std(0)
+        return (8 * np.ceil(np.clip(bounds, 1, None) / 8)).astype(int).tolist()
+
+    def _counts(self, stories: Int[np.ndarray, " B"], bucket: int) -> Int[np.ndarray, "B _"]:
+        """Each story's tokens, and then its lines that reach each stage of a scan."""
+        spec, tokens = self._model.spec, self._tokens[stories]
+        lengths, width = (self._lines(stories, bucket) != PAD).sum(2), self._line_tokens
+        if spec.traits.one_pass:
+            lengths, width = tokens[:, None], self._shapes[bucket][1]
+        longer = (lengths[..., None] > stage_starts(width)).sum(1)
+        longer[:, 0] += spec.open_ended  # The empty line that ends it.
+        return np.column_stack([tokens, longer])
+
+    def _lines(self, stories: Int[np.ndarray, " B"], bucket: int) -> Int[np.ndarray, "B L T"]:
+        shape = 1 + self._shapes[bucket][0], self._line_tokens
+        return self._ids[self._split.padded(stories, shape, len(self._ids))]
+
     def _dealt(
         self, stories: Int[np.ndarray, " B"], bucket: int, parts: int
     ) -> tuple[StoryBatch, Int[np.ndarray, "D _"]]:
@@ -106,9 +170,7 @@ class DataLoader:
 
     def _arranged(self, stories: Int[np.ndarray, " B"], bucket: int) -> StoryBatch:
         (sentences, tokens), (spec, tokenizer, *_) = self._shapes[bucket], self._model
-        shape = 1 + sentences, self._line_tokens
-        lines = self._ids[self._split.padded(stories, shape, len(self._ids))]
-        plans = []
+        lines, plans = self._lines(stories, bucket), []
         for story in lines.tolist() if spec.traits.has_plan else ():
             title, *rest = [line[: line.index(EOS) + 1] for line in story if line[0] != PAD] or [[]]
             plans.append(tokenizer.keywords(title, rest))

@@ -60,7 +60,7 @@ class Trainer:
         train, valid = (
             corpus.tokenized(name, description.tokenizer) for name in ("train", "valid")
         )
-        self._train = DataLoader(*train, description, spec)
+        self._train = DataLoader(*train, description, spec, execution.static_shapes)
         first = valid[0].first(spec.validation_stories or valid[0].size)
         held_out = DataLoader(first, valid[1], description, spec)
         self._validate = Validator(self._model, held_out, spec.free_bits)

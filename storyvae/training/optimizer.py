@@ -16,10 +16,22 @@ def init_optimizer(spec: TrainSpec, params: Params) -> PyTree:
 
 
 def apply_gradient(
-    spec: TrainSpec, rate: Float[Array, ""], gradient: Params, params: Params, state: PyTree
+    spec: TrainSpec,
+    rate: Float[Array, ""],
+    gradient: Params,
+    params: Params,
+    state: PyTree,
+    sentences: Float[Array, ""],
 ) -> tuple[Params, PyTree, Float[Array, ""]]:
-    """The new weights and state, and the gradient's norm before clipping."""
-    norm = jnp.sqrt(sum(jnp.vdot(g, g) for g in jax.tree.leaves(gradient)))
-    clipped = jax.tree.map(lambda g: g * jnp.minimum(1, spec.clip_norm / norm), gradient)
+    """The new weights and state, and the gradient's norm before clipping.
+
+    The gradient is that of a sum over so many sentences, and the loss is their mean.
+    """
+    leaves = [g.ravel() for g in jax.tree.leaves(gradient)]
+    if jax.default_backend() != "cpu":  # One kernel, in place of two for each weight.
+        leaves = [jnp.concatenate(leaves)]
+    norm = jnp.sqrt(sum(jnp.vdot(g, g) for g in leaves)) / sentences
+    scale = jnp.minimum(1, spec.clip_norm / norm) / sentences
+    clipped = jax.tree.map(lambda g: g * scale, gradient)
     direction, state = _TRANSFORMS[spec.optimizer].update(clipped, state)
     return jax.tree.map(lambda p, d: p - rate * d, params, direction), state, norm

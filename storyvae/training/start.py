@@ -109,5 +109,5 @@ def new_run(
         train = dataclasses.replace(train, kl_anneal_fraction=0.0)
     data = corpus.fingerprint, corpus.text_fingerprint(description.tokenizer)
     weights = f"{checksum(source.params):08x}" if source else ""
-    preset = config.get("preset", "")
-    return description, Run(train, config.precision, train.steps, *data, weights, preset)
+    origin = weights, config.get("preset", ""), config.precision is None
+    return description, Run(train, specs.execution.precision, train.steps, *data, *origin)

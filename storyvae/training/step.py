@@ -3,8 +3,8 @@
 No random key is carried: a story's noise depends on (seed, step, row in the whole
 batch), so the update is the same on any number of devices and after any restart.
 
-Shapes follow the corpus's longest line, so no token is dropped. Gradients are reduced once a step,
-outside every loop but that of `steps_per_dispatch`.
+Shapes follow the corpus's longest line, so no token is dropped. The devices meet once a step, to
+sum the gradient together with the metrics.
 """
 
 from collections.abc import Callable
@@ -22,12 +22,12 @@ from storyvae.models.interface import Network, NetworkSpec
 from storyvae.models.loss import LossSums, loss_sums
 from storyvae.models.registry import init_params
 from storyvae.nn.dropout import Dropout
-from storyvae.nn.softmax import SampledCandidates, sample_candidates
+from storyvae.nn.softmax import sample_candidates
 from storyvae.runtime import devices
 from storyvae.spec.training import TrainSpec
 from storyvae.training.optimizer import apply_gradient, init_optimizer
 from storyvae.training.schedules import Schedules
-from storyvae.types import EOS, Params, PyTree
+from storyvae.types import Params, PyTree
 
 _INIT, _NOISE, _CANDIDATES, VALIDATION, _DROPOUT = range(5)
 
@@ -62,6 +62,7 @@ class Batch(NamedTuple):
     rows: Int[Array, " B"]  # Indices in the whole batch.
     steps: Int[Array, " B"]  # How many of the steps to take. The same in every row.
     stop: Bool[Array, " B"]  # This host was asked to stop. Every host learns it from the metrics.
+    in_batch: Bool[Array, "steps V"] | None = None  # Each whole batch's words, for the candidates.
 
 
 TrainStep: TypeAlias = Callable[
@@ -104,22 +105,15 @@ def _with_zipf_biases(params: Params) -> Params:
     return traverse_util.unflatten_dict(flat)
 
 
-def _candidates(
-    stories: StoryBatch, state: TrainState, words: int, count: int
-) -> SampledCandidates:
-    """One set for the whole batch, however it is split."""
-    seen = jnp.zeros(words, jnp.int32).at[stories.title].set(1).at[stories.lines].set(1)
-    seen = lax.pmax(seen.at[stories.plan].set(1), devices.AXIS)
-    return sample_candidates(_key(state.seed, _CANDIDATES, state.step), seen > 0, count)
-
-
 def _gradient(
-    model: Network, schedules: Schedules, state: TrainState, stories: StoryBatch, rows: Array
+    model: Network, schedules: Schedules, state: TrainState, batch: Batch, k: Int[Array, ""]
 ) -> tuple[Params, LossSums]:
-    """The gradient of the loss per sentence, and the loss's sums, over every device."""
-    spec, words = schedules.spec, model.spec.vocab_size
-    candidates = _candidates(stories, state, words, spec.negatives) if spec.negatives else None
-    sentences = lax.psum((stories.lines == EOS).sum(), devices.AXIS)
+    """The gradient of the summed loss of this device's stories, and the loss's sums."""
+    spec, candidates = schedules.spec, None
+    stories, rows = jax.tree.map(lambda x: x[:, k], batch.stories), batch.rows
+    if batch.in_batch is not None:
+        key = _key(state.seed, _CANDIDATES, state.step)
+        candidates = sample_candidates(key, batch.in_batch[k], spec.negatives)
 
     def share(params: Params, stories: StoryBatch, rows: Array) -> tuple[Array, LossSums]:
         noise = posterior_noise(
@@ -129,7 +123,7 @@ def _gradient(
         dropout = Dropout(keys, spec.word_dropout, spec.dropout)
         params = params | (state.frozen or {})
         sums = loss_sums(model, params, stories, noise, candidates, dropout, spec.free_bits)
-        return sums.total(schedules.kl_weight(state.step), spec.bag_weight) / sentences, sums
+        return sums.total(schedules.kl_weight(state.step), spec.bag_weight), sums
 
     def part(some: tuple[StoryBatch, Array]) -> tuple[Params, LossSums]:
         return jax.grad(share, has_aux=True)(state.params, *some)
@@ -143,18 +137,20 @@ def _gradient(
         total, _ = lax.scan(
             lambda sum_, x: (jax.tree.map(jnp.add, sum_, part(x)), None), zeros, parts
         )
-    return lax.psum(total, devices.AXIS) if jax.device_count() > 1 else total
+    return total
 
 
 def _update(
     model: Network, schedules: Schedules, state: TrainState, batch: Batch, k: Int[Array, ""]
 ) -> tuple[TrainState, dict[str, Array]]:
     spec, wanted = schedules.spec, k < batch.steps[0]
-    stories = jax.tree.map(lambda x: x[:, k], batch.stories)
-    gradient, sums = _gradient(model, schedules, state, stories, batch.rows)
+    totals = *_gradient(model, schedules, state, batch, k), batch.stop.sum(dtype=jnp.float32)
+    gradient, sums, stops = lax.psum(totals, devices.AXIS) if jax.device_count() > 1 else totals
     kl_weight, rate = schedules.kl_weight(state.step), schedules.learning_rate(state.step)
     loss = sums.total(kl_weight, spec.bag_weight) / sums.sentences
-    params, optimizer, norm = apply_gradient(spec, rate, gradient, state.params, state.optimizer)
+    params, optimizer, norm = apply_gradient(
+        spec, rate, gradient, state.params, state.optimizer, sums.sentences
+    )
     finite = jnp.isfinite(loss) & jnp.isfinite(norm)
     kept = jax.tree.map(
         lambda new, old: jnp.where(finite & wanted, new, old),
@@ -173,6 +169,7 @@ def _update(
         "learning_rate": rate,
         "gradient_norm": norm,
         "bad_steps": state.bad_steps,
+        "stops": stops,
     }
 
 
@@ -189,6 +186,7 @@ def make_train_step(model: Network, spec: TrainSpec, planned_steps: int = 0) -> 
             metrics = jax.tree.map(lambda x: x[None], metrics)
         else:
             state, metrics = lax.scan(step, state, jnp.arange(steps))
-        return state, metrics, lax.psum(batch.stop.sum(), devices.AXIS) > 0
+        stops = metrics.pop("stops")
+        return state, metrics, stops.any()
 
     return devices.data_parallel(dispatch, same_result=True, donate=True)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
@@ -25,6 +26,7 @@ from storyvae.nn.linear import Dense, look_up, uniform_init
 from storyvae.nn.pointer import OutputFeatures
 from storyvae.nn.recurrence import scan_rows
 from storyvae.nn.softmax import OutputLayer
+from storyvae.nn.staged_scan import LengthBounds
 from storyvae.types import PAD
 
 _POSITIONS = 8  # A guide tells this many sentences apart. Later ones count as the last.
@@ -90,11 +92,11 @@ class RecurrentNetwork(Network):
         return look_up(self.embedding, words)
 
     def encode(
-        self, lines: Int[Array, "... T"]
+        self, lines: Int[Array, "... T"], bounds: LengthBounds | None = None
     ) -> tuple[Float[Array, "... T C"], Float[Array, "... C"]]:
         """Each token's state, and each line's summary: the papers' x and c."""
         rows = lines.reshape(-1, lines.shape[-1])
-        states, summaries = self.encoder(self.embed(rows), lengths_of(rows))
+        states, summaries = self.encoder(self.embed(rows), lengths_of(rows), bounds)
         return states.reshape(*lines.shape, -1), summaries.reshape(*lines.shape[:-1], -1)
 
     def _condition(
@@ -132,11 +134,12 @@ class RecurrentNetwork(Network):
         """Forces every sentence of every story at once."""
         spec, histories, lines = self.spec, self._histories(stories), stories.lines
         if spec.reads == "previous":  # Each line is encoded once, as a source and as a target.
-            states, both = self.encode(jnp.concatenate([stories.title[:, None], lines], 1))
+            every = jnp.concatenate([stories.title[:, None], lines], 1)
+            states, both = self.encode(every, stories.bounds)
             c, x = both[:, :-1], both[:, 1:]
         else:
             states, c = self.encode(histories.source)
-            x = self.encode(lines)[1] if spec.latent_size else c
+            x = self.encode(lines, stories.bounds)[1] if spec.latent_size else c
         c, source = self._condition(c, histories, stories.plan, jnp.arange(c.shape[1]))
         z, posterior = self.latent.infer(noise, x, c)
         latent = self.latent.output(z, posterior, c, self.bag) if posterior and self.bag else None
@@ -145,7 +148,7 @@ class RecurrentNetwork(Network):
         if source:
             guided, covered = self.guide.condition(source, z), source.covered(decoder_inputs(lines))
             inputs = self.guide.inputs(inputs, guided, covered)
-        decoded = self._decode(inputs, lengths_of(lines), histories, states, self.start(z, c))
+        decoded = self._decode(inputs, stories, histories, states, self.start(z, c))
         words = OutputFeatures(self.output, _dropout(decoded, dropout, 2))
         if source:
             words = self.guide.read(self.output, words.states, inputs, guided, covered)
@@ -160,14 +163,17 @@ class RecurrentNetwork(Network):
             return history.after(stories.lines[:, index], index, self.spec), history
 
         first = History.of_title(stories.title, stories.plan[..., 0], self.spec)
-        _, histories = lax.scan(step, first, jnp.arange(stories.lines.shape[1]))
+        count = stories.lines.shape[1]
+        _, histories = lax.scan(
+            step, first, np.arange(count), unroll=count <= self.execution.unroll
+        )
         present = stories.lines[..., :1] != PAD
         return jax.tree.map(lambda x: jnp.where(present, x.swapaxes(0, 1), PAD), histories)
 
     def _decode(
         self,
         inputs: Float[Array, "B S W E"],
-        lengths: Int[Array, "B S"],
+        stories: StoryBatch,
         histories: History,
         sources: Float[Array, "B _ T C"],
         starts: Float[Array, "B S H"],
@@ -175,10 +181,11 @@ class RecurrentNetwork(Network):
         def part(first: int, end: int, cached: bool) -> Float[Array, "B _ W H"]:
             history, source, start, words, steps = jax.tree.map(
                 lambda x: flatten_rows(x[:, first:end]),
-                (histories, sources, starts, inputs, lengths),
+                (histories, sources, starts, inputs, lengths_of(stories.lines)),
             )
             memories = self._memories(history, source, cached)
-            states = scan_rows(self._cell(memories), start, words, memories, steps, self.execution)
+            cell = self._cell(memories)
+            states = scan_rows(cell, start, words, memories, steps, self.execution, stories.bounds)
             return states.reshape(len(inputs), end - first, *states.shape[1:])
 
         # The first sentences' cache is always empty. Where arithmetic is the cost, they skip it.

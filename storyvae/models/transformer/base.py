@@ -139,7 +139,8 @@ def _read_config(path: pathlib.Path, name: str) -> tuple[DecoderConfig, str]:
             norm_epsilon=found.get("rms_norm_eps", 1e-6),
             frequencies=tuple(_frequencies(found, head_size).tolist()),
             tied=found.get("tie_word_embeddings", False),
-            bos=found.get("bos_token_id"),
+            bos=found.get("bos_token_id", 1 if kind == "llama" else None),
+            bos_is_default=kind == "llama" and "bos_token_id" not in found,
             qkv_bias=kind == "qwen2",
             qk_norm=kind == "qwen3",
         )

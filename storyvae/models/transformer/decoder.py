@@ -22,6 +22,7 @@ from jaxtyping import Array, Float, Int
 from storyvae.models.transformer.kv_cache import KeysAndValues
 from storyvae.nn.linear import matmul
 from storyvae.nn.quantization import Quantized
+from storyvae.runtime.devices import has_bfloat16
 from storyvae.spec.execution import Execution
 from storyvae.types import Params
 
@@ -43,6 +44,7 @@ class DecoderConfig:
     frequencies: tuple[float, ...]  # Of the rotary embedding, in radians a position.
     tied: bool
     bos: int | None
+    bos_is_default: bool  # The config names none, so it is that of transformers.
     qkv_bias: bool  # As in Qwen2.
     qk_norm: bool  # As in Qwen3.
 
@@ -98,10 +100,7 @@ def decode(
             cache = cache.with_tokens(i, (keys, values), positions, segment_ids, execution)
             read = cache.attend(i, queries, positions, segment_ids)
         else:  # Attention alone gives each segment a row, so its cost grows with the longest.
-            at, is_cpu = (segment_ids, positions), jax.default_backend() == "cpu"
-            kind = (
-                "float32" if is_cpu else execution.precision
-            )  # Rounding costs more than it saves.
+            at, kind = (segment_ids, positions), _attention_precision(execution)
             rows = (
                 jnp.zeros((*shape, *y.shape[1:]), kind).at[at].set(y.astype(kind))
                 for y in (queries, keys, values)
@@ -149,6 +148,12 @@ class _Layer:
         if f"{name}_a" in self.weights:
             y += matmul(matmul(x, self[f"{name}_a"], precision), self[f"{name}_b"], precision)
         return checkpoint_name(y, "projection")
+
+
+def _attention_precision(execution: Execution) -> str:
+    """On a CPU, rounding costs more than it saves. A GPU without bfloat16 has no such kernel."""
+    platform = jax.default_backend()
+    return execution.precision if platform != "cpu" and has_bfloat16(platform) else "float32"
 
 
 def _rms_norm(

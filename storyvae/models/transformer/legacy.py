@@ -6,6 +6,7 @@ token vectors, and its offset from the prior's mean biases the logits toward tho
 """
 
 import dataclasses
+import functools
 from typing import Any
 
 import flax.linen as nn
@@ -36,6 +37,11 @@ class LegacySpec(TransformerSpec):
 
     bag_size: int
     residual_latent: bool = False
+
+    @functools.cached_property
+    def prefix(self) -> list[int]:
+        """These models were trained with no BOS unless the base's config names one."""
+        return super().prefix[self.opened_base.config.bos_is_default :]
 
     @property
     def vector_size(self) -> int:

@@ -215,9 +215,9 @@ class TransformerNetwork(Network):
         counts = (given.lines[..., 0] != EOS).sum(1)
         ending = given.lines[jnp.arange(rows), counts - 1] * (not self.spec.open_ended)
         headers = header(self.spec.prefix, given.title, ending)
-        lengths, block = (
-            lengths_of(headers.ids),
-            min(8 * rows, self.execution.decoder_rows or 2**12),
+        lengths, is_static = lengths_of(headers.ids), self.execution.static_shapes
+        block = min(
+            headers.ids.size if is_static else 8 * rows, self.execution.decoder_rows or 2**12
         )
         tokens, positions, segment_ids = headers.packed(-(-headers.ids.size // block) * block)
         blocks = self._embed(*tokens), positions, segment_ids
@@ -238,7 +238,8 @@ class TransformerNetwork(Network):
         length = headers.ids.shape[1] + max_length + count * (1 + given.plan.shape[2])
         empty = self.config.empty_cache(rows, min(length, self.config.positions), self.execution)
         start = *jnp.zeros((3, rows, self.config.size)), empty
-        *states, kv_cache = lax.fori_loop(0, -(-lengths.sum() // block), prefill, start)
+        used = len(positions) if is_static else lengths.sum()
+        *states, kv_cache = lax.fori_loop(0, -(-used // block), prefill, start)
         queue, rest = self._first_queue(given.title), jnp.zeros((rows, self.spec.latent_size))
         return TransformerState._make(
             (InPlace(kv_cache), lengths, counts, queue, *states, rest, 0 * counts)

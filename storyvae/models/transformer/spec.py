@@ -112,11 +112,14 @@ class TransformerSpec(NetworkSpec):
     def pretrained_tokenizer(self) -> SubwordTokenizer:
         return self.opened_base.tokenizer
 
-    def writing_precision(self, platform: str) -> str:
-        return "int8" if platform == "cpu" else "float32"
+    def accelerator_precision(self, has_bfloat16: bool) -> str:
+        return "bfloat16"  # Even where it is no faster, as the base then takes half the memory.
 
     def frozen_params(self, precision: str) -> Params:
         return {"base": weights.for_training(self.opened_base, self.vector_size, precision)}
+
+    def frozen_shapes(self, precision: str) -> Params:
+        return {"base": weights.shapes(self.opened_base, self.vector_size, precision)}
 
     def for_inference(self, params: Params, execution: Execution) -> Params:
         if "base" in params:  # A run's own, which keep their form.

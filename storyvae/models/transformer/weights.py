@@ -13,6 +13,7 @@ from jaxtyping import Array, Float
 from storyvae.errors import UserError
 from storyvae.models.transformer.base import Base
 from storyvae.models.transformer.token_vectors import principal_components
+from storyvae.nn.linear import storage_type
 from storyvae.nn.quantization import Quantized
 from storyvae.nn.softmax import NEVER
 from storyvae.runtime import startup
@@ -28,12 +29,27 @@ def scaled(lora: Params) -> Params:
 
 
 def for_training(base: Base, latent_size: int, precision: str) -> Params:
-    """Matrices are kept as bits, because XLA widens a whole bfloat16 array to slice it on a CPU."""
     read, stacks = TensorReader(base), {}
     for name in read.parts:
         x = np.stack([_rounded(read.part(i, name), precision) for i in range(base.config.layers)])
-        stacks[name] = jax.device_put(x.view("uint16") if x.itemsize == 2 else x)
+        stacks[name] = jax.device_put(_as_bits(x))
     return {"layers": stacks} | _tables(read, latent_size, lambda x: x.astype(precision))
+
+
+def shapes(base: Base, latent_size: int, precision: str) -> Params:
+    """Of `for_training`, and on an accelerator of `merged` too."""
+    config, words, of = base.config, len(base.tokenizer.tokens), jax.ShapeDtypeStruct
+    layers = {
+        name: of((config.layers, *shape), storage_type(precision) if shape[1:] else "float32")
+        for name, (_, shape) in TensorReader(base).parts.items()
+    }
+    small: Params = {"bias": (words,), "keyword_biases": (2, words)}
+    small |= dict.fromkeys(["norm", "mean_embedding"], (config.size,))
+    if latent_size:
+        small |= {"centre": (config.size,), "components": (config.size, latent_size)}
+    names = ["embedding"] if config.tied else ["embedding", "output"]
+    tables = dict.fromkeys(names, of((words, config.size), precision))
+    return {"layers": layers} | tables | {name: of(x, "float32") for name, x in small.items()}
 
 
 def merged(base: Base, latent_size: int, lora: Params, precision: str) -> Params:
@@ -68,8 +84,9 @@ def _merged(base: Base, latent_size: int, lora: Params, keep: Callable[..., PyTr
         if name not in base.config.matrices():
             return np.stack([*parts], dtype=np.float32)
         each = [*map(keep, map(_add_product, parts, factors[f"{name}_a"], factors[f"{name}_b"]))]
-        is_cpu = jax.default_backend() == "cpu"
-        return each if is_cpu else jax.tree.map(lambda *x: jnp.stack(x), *each)
+        if jax.default_backend() == "cpu":
+            return each
+        return jax.tree.map(lambda *x: _as_bits(jnp.stack(x)), *each)
 
     return _tables(read, latent_size, keep) | {"layers": {x: of_layers(x) for x in read.parts}}
 
@@ -79,6 +96,11 @@ def _add_product(
     x: Float[Array, "O I"], a: Float[Array, "I R"], b: Float[Array, "R O"]
 ) -> Float[Array, "O I"]:
     return x + jnp.einsum("ir,ro->oi", a, b, precision="highest")
+
+
+def _as_bits(stack: np.ndarray | Array) -> np.ndarray | Array:
+    """Where a device lacks bfloat16, XLA would widen the whole stack to take one layer from it."""
+    return stack.view("uint16") if stack.itemsize == 2 else stack
 
 
 def _rounded(x: np.ndarray, precision: str) -> np.ndarray:
