@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/installed
 
-.PHONY: demo tour test test-all lint notebooks stand-ins install-check accelerator-check floors
+.PHONY: demo tour test test-all lint notebooks stand-ins install-check accelerator-check compile-check floors
 
 $(READY): pyproject.toml requirements.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "storyvae needs Python 3.11 or later; try: make PYTHON=python3.11")'
@@ -34,10 +34,13 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-notebooks: $(READY)
-	$(BIN)/python -m pip install --quiet --editable '.[notebooks]'
+# Runs the last commit's notebooks as Colab would: from its packages, by their own install cell.
+COLAB_PYTHON ?= python3.13
+notebooks:
+	$(COLAB_PYTHON) -m venv .venv-colab
+	.venv-colab/bin/pip install --quiet --requirement .ci/colab.txt
 	@copy=$$(mktemp -d) && trap 'rm -rf "$$copy"' EXIT && cp notebooks/*.ipynb "$$copy" && \
-	PATH="$(abspath $(BIN)):$$PATH" TMPDIR="$$copy" python .ci/execute_notebooks.py "$$copy"
+	PATH="$(abspath .venv-colab/bin):$$PATH" TMPDIR="$$copy" python .ci/execute_notebooks.py "$$copy"
 
 # Installs PyTorch, and downloads four small models.
 stand-ins: $(READY)
@@ -47,15 +50,24 @@ stand-ins: $(READY)
 # On a machine that has its own JAX, name that Python, as in DEVICE_PYTHON=python3.
 DEVICE_PYTHON ?= $(BIN)/python
 accelerator-check: $(if $(filter $(BIN)/%,$(DEVICE_PYTHON)),$(READY))
-	$(DEVICE_PYTHON) -m benchmarks.accelerator_check --out=runs/accelerator-$$(date +%Y%m%d-%H%M%S).json
+	$(DEVICE_PYTHON) -m benchmarks.accelerator_check --out=runs/accelerator-$$(date +%Y%m%d-%H%M%S).json $(CHECK_FLAGS)
 
-# The quick tests, with every requirement at the least version that it allows.
+# JAX's CUDA plugin takes 400 MB, so it gets a folder of its own. With no data, this compiles a part.
+compile-check: $(READY)
+	@version=$$($(BIN)/python -c 'import jax; print(jax.__version__)') && plugin=$(VENV)/cuda-$$version && set -ex && \
+	{ test -d $$plugin || $(BIN)/pip install --quiet --no-deps --target $$plugin \
+	  jax-cuda13-plugin==$$version jax-cuda13-pjrt==$$version; } && \
+	$(BIN)/python -m benchmarks.compile_check --plugin=$$plugin --rocstories=$(ROCSTORIES) \
+	  --writingprompts=$(WRITINGPROMPTS) --out=runs/compile-$$(date +%Y%m%d-%H%M%S).json
+
+# The tests that lean most on libraries, with every requirement at the least version that it allows.
+FLOOR_TESTS = collections data hub readers released
 floors:
 	$(PYTHON) -m venv .venv-floors
 	sed 's/>=/==/' requirements.txt > .venv-floors/floors.txt
 	.venv-floors/bin/pip install --quiet --requirement .venv-floors/floors.txt --editable '.[dev]'
 	touch .venv-floors/installed
-	$(MAKE) VENV=.venv-floors test
+	$(MAKE) VENV=.venv-floors test TESTS="$(FLOOR_TESTS:%=tests/test_%.py)"
 
 install-check:
 	PYTHON=$(PYTHON) bash .ci/install-check

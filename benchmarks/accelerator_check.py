@@ -31,7 +31,7 @@ from storyvae.storage import files
 _OUT = flags.DEFINE_string("out", "runs/accelerator-check.json", "The result file.")
 _OVERWRITE = flags.DEFINE_bool("overwrite", False, "Replace --out if it exists.")
 _DATA = flags.DEFINE_string("data", None, "Prepared ROCStories. Default: random stories.")
-_LAST_START = 8 * 60  # Seconds. No setting is begun after that.
+_MINUTES = flags.DEFINE_float("minutes", 8, "After so many, no further setting is begun.", 0)
 
 _DEFAULTS = Execution.for_platform("gpu")
 SETTINGS = {
@@ -126,7 +126,7 @@ def check(folder: pathlib.Path) -> dict[str, Any]:
     notes = [f"The timed models are at scale `{scale}`, and the base has random weights."]
     agreement = check_agreement(data, folder / "tiny")
     timings = time_beside_baseline(data, folder, scale, machine, notes)
-    timings |= time_settings(data, scale, start + _LAST_START, notes)
+    timings |= time_settings(data, scale, start + 60 * _MINUTES.value, notes)
     notes.append(f"The check took {time.monotonic() - start:.0f} s.")
     result = {"command": "make accelerator-check", "machine": machine, "agreement": agreement}
     return result | {"timings": timings, "notes": notes}

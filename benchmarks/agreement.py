@@ -27,7 +27,7 @@ _STORIES = 8
 
 
 def outcome(corpus: Corpus, preset: str, *fields: str) -> dict[str, Any]:
-    fields += (f"train.batch_size={_STORIES}",)
+    fields += f"train.batch_size={_STORIES}", "precision=float32"
     overrides = [f"--config.{x}" for x in fields]
     model, train, execution, _ = specs(read_config(f"{preset},tiny", overrides), _SETTINGS.value)
     description = describe(model, Decoding(), corpus)
@@ -39,9 +39,8 @@ def outcome(corpus: Corpus, preset: str, *fields: str) -> dict[str, Any]:
     generation = Generation(LoadedModel(description, params, execution), request)
     (stories,) = generation.batches(titles, _STORIES)
 
-    batch = DataLoader(
-        *corpus.tokenized("valid", description.tokenizer), description, train
-    ).training(0)
+    split = corpus.tokenized("valid", description.tokenizer)
+    batch = DataLoader(*split, description, train, execution.static_shapes).training(0)
     state = devices.replicate(state._replace(frozen=model.frozen_params("float32")))
     _, metrics, _ = make_train_step(build(model, execution), train)(state, batch)
     figures = {name: jax.device_get(metrics[name]).item() for name in ("loss", "gradient_norm")}

@@ -110,7 +110,7 @@ def time_training(
     split = regrouped(split, _STORY_TOKENS.value) if _STORY_TOKENS.value else split
     if model.traits.packed:  # Its steps differ in length, so one batch is repeated.
         split = split.first(train.batch_size)
-    loader = DataLoader(split, ids, description, train)
+    loader = DataLoader(split, ids, description, train, execution.static_shapes)
     step = make_train_step(build(model, execution), train)
     frozen = model.frozen_params(execution.precision)
     state = devices.replicate(initial_state(model, train)._replace(frozen=frozen))

@@ -96,8 +96,9 @@ def batch(stories, spec, lines=6, tokens=7):
     return arrange(pad(stories, lines, tokens), pad(plans, lines - 1, 1), spec.open_ended, width)
 
 
-def loader_of(split, model, spec):
-    return DataLoader(split, np.arange(23, dtype=np.int32), Description(model, TOKENIZER, 5), spec)
+def loader_of(split, model, spec, static_shapes=False):
+    ids, description = np.arange(23, dtype=np.int32), Description(model, TOKENIZER, 5)
+    return DataLoader(split, ids, description, spec, static_shapes)
 
 
 def token_sampler(kind=TokenSampler, **options):

@@ -7,6 +7,7 @@ import sys
 import threading
 
 import fsspec.config
+import fsspec.implementations.memory
 import jax
 import jax.extend
 import numpy as np
@@ -20,6 +21,7 @@ from storyvae.cli import common
 from storyvae.cli.config import read_config, specs
 from storyvae.data.corpus import Split
 from storyvae.errors import UserError
+from storyvae.evaluation.results import Result
 from storyvae.inference.sampler import Prompts, write_stories
 from storyvae.inference.token_sampler import TokenSampler
 from storyvae.models.registry import build
@@ -83,24 +85,28 @@ def programs(name, base, execution):
 @pytest.mark.parametrize(
     "name", ["cvae_cache", "plan_cvae", "plan_cache_cvae", "hierarchical", "transformer_cvae"]
 )
-def test_the_step_and_the_sampler_lower_with_no_host_call_and_the_step_with_fixed_loops(
+def test_the_step_and_the_sampler_lower_with_no_host_call_and_with_fixed_loops(
     name, base, monkeypatch
 ):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     execution = dataclasses.replace(Execution.for_platform("gpu", "bfloat16"), softmax_rows=16)
     step, sampler = programs(name, base, execution)
-    assert (
-        loops_of_unknown_length(step.jaxpr.jaxpr)
-        == 0
-        < loops_of_unknown_length(sampler.jaxpr.jaxpr)
-    )
+    assert [loops_of_unknown_length(x.jaxpr.jaxpr) for x in (step, sampler)] == [0, 0]
     for traced in (step, sampler):
         for platform in ("cuda", "tpu"):
             text = traced.lower(lowering_platforms=(platform,)).as_text()
             products = re.findall(r"stablehlo\.dot_general.*", text)
             assert "callback" not in text
             assert any("xbf16>" in x for x in products)
-            assert all("HIGHEST" in x for x in products if "xbf16>" not in x)
+
+
+def test_in_float32_an_accelerator_rounds_no_product(base, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    for traced in programs("cvae_cache", base, Execution.for_platform("gpu")):
+        text = traced.lower(lowering_platforms=("cuda",)).as_text()
+        products = re.findall(r"stablehlo\.dot_general.*", text)
+        assert products
+        assert all("HIGHEST" in x and "bf16" not in x for x in products)
 
 
 def test_those_checks_can_fail():
@@ -173,6 +179,23 @@ def test_a_log_in_a_bucket_is_not_written_at_every_step(tmp_path, monkeypatch):
     assert read_jsonl(tmp_path / "metrics.jsonl") == []
     log.close()
     assert len(read_jsonl(tmp_path / "metrics.jsonl")) == 9
+
+
+def test_stories_and_scores_go_to_a_bucket_and_replace_nothing(cli, refused, data, monkeypatch):
+    store = fsspec.implementations.memory.MemoryFileSystem()
+    backend = epath.backend.fsspec_backend
+    monkeypatch.setattr(
+        backend, "fs", lambda path: fsspec.filesystem("file") if files.is_local(path) else store
+    )
+    titles, stories = f"{data}/test.csv", "gs://bucket/stories.jsonl"
+    writing = "generate", "--model=embedded", f"--titles={titles}", f"--out={stories}"
+    cli(*writing)
+    assert len(epath.Path(stories).read_text().splitlines()) == 5
+    assert "already exists" in refused(*writing)
+
+    cli("evaluate", f"--stories={stories}", f"--references={titles}", "--out=gs://bucket/s.json")
+    assert Result.read("gs://bucket/s.json", "ours").scores["length"] > 10
+    assert not [*files.staging_place(stories).parent.iterdir()]
 
 
 def test_a_buckets_listings_are_not_kept(monkeypatch):

@@ -5,6 +5,7 @@ import importlib.util
 import json
 import pathlib
 import shutil
+from unittest import mock
 
 import huggingface_hub
 import jax
@@ -16,6 +17,8 @@ from storyvae.errors import MissingBaseError, UserError
 from storyvae.models.transformer import weights
 from storyvae.models.transformer.base import open_base
 from storyvae.models.transformer.decoder import decode
+from storyvae.models.transformer.legacy import LegacySpec
+from storyvae.models.transformer.spec import TransformerSpec
 from storyvae.nn.quantization import Quantized
 from tests import llama_base
 from tests.helpers import FAST, PLAIN
@@ -192,6 +195,25 @@ def test_a_base_on_disk_needs_no_network_and_a_missing_one_is_named(base, monkey
     with pytest.raises(UserError, match="the base no/base is not a folder"):
         open_base("no/base")
     assert online == ["no/base"]
+
+
+def test_a_gated_base_says_how_to_get_it(monkeypatch):
+    refusal = huggingface_hub.errors.GatedRepoError("gated", response=mock.MagicMock())
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", mock.Mock(side_effect=refusal))
+    with pytest.raises(MissingBaseError, match="accept its terms"):
+        open_base("gated/base")
+
+
+def test_a_llama_that_names_no_bos_gets_1_except_under_a_model_trained_without_it(base, tmp_path):
+    copy = shutil.copytree(base, tmp_path / "base")
+    config = {name: x for name, x in llama_base.CONFIG.items() if name != "bos_token_id"}
+    (copy / "config.json").write_text(json.dumps(config))
+    fields, title = (
+        (604, str(copy), 2, 3, 7, True, 0, 4),
+        TransformerSpec(604, base, 2, 3, 7, True, 0, 4).prefix[1:],
+    )
+    assert TransformerSpec(*fields).prefix == [1 + 4, *title]
+    assert LegacySpec(*fields, bag_size=4).prefix == title
 
 
 @pytest.mark.parametrize("text", ["Zofia's café 🍰 cost $5.", "a <|endoftext|> b", '"Hi," I said.'])

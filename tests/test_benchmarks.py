@@ -4,7 +4,7 @@ import json
 import subprocess
 import sys
 
-from benchmarks import speed_page
+from benchmarks import hlo, speed_page
 from tests.helpers import ROOT
 
 
@@ -31,3 +31,35 @@ def test_a_device_that_computes_something_else_fails_the_accelerator_check():
     )
     command = sys.executable, "-c", program, json.dumps([right, changes])
     assert subprocess.check_output(command, cwd=ROOT, text=True) == "[True, False, False, False]\n"
+
+
+PROGRAM = """
+%inner (p: f32[]) -> f32[] {
+  ROOT %a = (f32[2]{0}, s8[4]{0}) custom-call(%p), custom_call_target="gemm"
+}
+%body (p: f32[]) -> f32[] {
+  %b = f32[] fusion(%p), kind=kLoop, calls=%unused, metadata={op_name="jit(f)/while(x)"}
+  ROOT %c = f32[] while(%b), condition=%c, body=%inner
+}
+ENTRY %main (p: f32[]) -> f32[] {
+  %d = f32[] while(%p), condition=%c, body=%body, backend_config={"known_trip_count":{"n":"5"}}
+  %e = f32[] all-reduce-start(%d), to_apply=%add
+  %f = f32[] all-reduce-done(%e)
+  ROOT %g = f32[] conditional(%f), branch_computations={%inner, %inner}
+}
+"""
+
+
+def test_a_loop_counts_for_each_turn_and_one_of_unknown_length_as_a_wait():
+    expected = {"launches": 7, "collectives": 1, "host_waits": 6, "loops_of_unknown_length": 1}
+    assert hlo.counts(PROGRAM) == expected
+
+
+def test_a_program_that_outgrows_its_device_fails_the_compile_check():
+    program = (
+        "from benchmarks.compile_check import faults;"
+        "x = {'program': 'train', 'preset': 'p', 'gpu': 'T4', 'peak_gb': 11, 'host_waits': 0};"
+        "print([len(faults([x | y])) for y in ({}, {'peak_gb': 12}, {'host_waits': 1})])"
+    )
+    command = sys.executable, "-c", program
+    assert subprocess.check_output(command, cwd=ROOT, text=True) == "[0, 1, 1]\n"

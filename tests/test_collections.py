@@ -168,15 +168,17 @@ def test_a_hidden_sheet_is_not_read(tmp_path, caplog):
         )
 
     kind = "http://schemas.openxmlformats.org/officeDocument/2006/relationships"
-    link = f'<Relationship Id="{{0}}" Type="{kind}/worksheet" Target="{{0}}.xml"/>'.format
+    link = (
+        f'<Relationship Id="{{0}}" Type="{kind}/worksheet" Target="worksheets/{{0}}.xml"/>'.format
+    )
     parts = {
         "xl/workbook.xml": '<workbook xmlns:r="r"><sheets><sheet name="Old" state="hidden" '
         'r:id="a"/><sheet name="New" r:id="b"/></sheets></workbook>',
         "_rels/.rels": f'<Relationships><Relationship Id="w" Type="{kind}/officeDocument" '
         'Target="xl/workbook.xml"/></Relationships>',
         "xl/_rels/workbook.xml.rels": f"<Relationships>{link('a')}{link('b')}</Relationships>",
-        "xl/a.xml": sheet([("Draft", "Not this.")]),
-        "xl/b.xml": sheet(PAIRS),
+        "xl/worksheets/a.xml": sheet([("Draft", "Not this.")]),
+        "xl/worksheets/b.xml": sheet(PAIRS),
     }
     with zipfile.ZipFile(tmp_path / "a.xlsx", "w") as book:
         for name, xml in parts.items():

@@ -141,3 +141,18 @@ def test_decoding_is_the_same_on_any_devices(tmp_path, cli):
 def test_a_batch_that_does_not_divide_over_the_devices_agrees_with_one(data, one, tmp_path):
     finish(start(*command(data, tmp_path / "run"), devices=3))
     assert_same_run(tmp_path / "run", one)
+
+
+def test_a_sweep_on_two_hosts_decodes_and_scores_as_on_one(data, tmp_path):
+    lists = "--presets=cvae", "--scale=tiny", "--seeds=0", "--format=csv", f"--data={data}"
+    flags = "sweep", *lists, "--config.train.steps=2", "--noshow_samples", *QUICK
+    tables = [finish(job)[0] for job in two_processes(*flags, f"--root={tmp_path}")]
+    assert tables[0] == tables[1]
+    assert len([*tmp_path.glob("*.jsonl")]) == len([*tmp_path.glob("*.scores.json")]) == 1
+
+    stories = next(tmp_path.glob("*.jsonl"))
+    inputs = f"--stories={stories}", f"--references={data}/valid.csv"
+    alone = finish(start("evaluate", f"--model={stories.with_suffix('')}", *inputs, "--json"))[0]
+    together = json.loads(next(tmp_path.glob("*.scores.json")).read_text())["scores"]
+    for name in ("bleu_1", "kl", "perplexity"):
+        assert together[name] == pytest.approx(json.loads(alone)[name], rel=1e-4)

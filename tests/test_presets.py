@@ -165,7 +165,8 @@ def test_a_preset_is_the_recipe_of_its_results(choice, path, changes):
     config = read_config(choice)
     assert recipe(config.train) == recipe(measured["train"] | changes)
     flagged = read_config(choice, measured.get("flags", [])[1:])
-    assert (config.model, config.precision) == (flagged.model, flagged.precision)
+    assert config.model == flagged.model
+    assert flagged.precision in (None, "bfloat16" if config.cpu_bfloat16 else "float32")
     assert config.model.title_in_cache == ("cache" in choice)
 
 

@@ -1,11 +1,14 @@
 """Choosing a word from logits."""
 
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from storyvae.errors import UserError
+from storyvae.inference.logit_bias import LogitBias
 from storyvae.inference.token_sampler import TokenSampler
 from storyvae.spec.decoding import Decoding
 from storyvae.text.tokenizers.words import WordTokenizer
@@ -126,6 +129,13 @@ def test_a_new_name_is_drawn_again_and_a_known_one_is_kept():
     assert biased(decoding, odds, story=[6]).tolist() == [1, 0, 0, 0]
     assert biased(decoding, odds | {5: 7}).tolist() == [0, 0, 1, 0]
     assert biased(Decoding(rarity=1), odds).tolist() == [1, 0, 0, 0]
+
+
+def test_rarity_gives_a_subword_of_one_letter_or_none_no_bonus():
+    tokens = [*map(str, range(1000)), " the", "ing", ".", " a", " 42"]
+    subwords = mock.Mock(tokens=tokens, vocabulary=None, names=[])
+    bonus = LogitBias.of(Decoding(rarity=1), subwords).fresh_bonus
+    assert np.flatnonzero(bonus).tolist() == [1000, 1001]
 
 
 def test_plan_rarity_tips_the_choice_of_a_keyword():

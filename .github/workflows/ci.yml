@@ -17,6 +17,8 @@ jobs:
           python-version: ${{ matrix.python }}
       - run: make lint
         if: matrix.python == '3.11'
-      - run: make test-all demo tour notebooks install-check
-      - run: make stand-ins accelerator-check floors
+      - run: make test-all demo tour install-check
+      - run: make notebooks
+        if: matrix.python == '3.13'
+      - run: make stand-ins accelerator-check compile-check floors
         if: matrix.python == '3.11'

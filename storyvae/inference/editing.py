@@ -23,6 +23,7 @@ class Edit(NamedTuple):
     story: Story  # As it was typed.
     given: EncodedStory  # What is kept of it.
     latents: Float[np.ndarray, "S Z"] | None = None
+    shifts: Float[np.ndarray, "S Z"] | None = None
 
 
 def fill_gaps(model: LoadedModel, edits: Sequence[Edit], request: Request) -> list[Story]:
@@ -45,7 +46,7 @@ def between(model: LoadedModel, start: Edit, end: Edit, at: float) -> Edit:
     a, b = np.asarray(start.latents), np.asarray(end.latents)
     if len(a) != len(b):
         raise UserError(f"the stories have {len(a)} and {len(b)} sentences; make them equal.")
-    story, (title, _, plan), _ = end if at > 0.5 else start
+    story, (title, _, plan), *_ = end if at > 0.5 else start
     if model.description.spec.traits.optional_latent:  # Its z holds the sentence, unaided.
         title, plan = title if start.story.title == end.story.title else model.encode.title(""), []
     return Edit(story, EncodedStory(title, [[]] * len(a), plan), a + at * (b - a))
@@ -63,9 +64,9 @@ def move(
     Coupled, it samples with noise under which the old z gives the old words.
     """
     moved = []
-    for (story, given, z), step in zip(edits, steps, strict=True):
+    for (story, given, z, _), step in zip(edits, steps, strict=True):
         lines = [[] if own.any() else line for line, own in zip(given.lines, step, strict=True)]
-        moved.append(Edit(story, given._replace(lines=lines), z + step))
+        moved.append(Edit(story, given._replace(lines=lines), z, step))
     if not coupled:
         return fill_gaps(model, moved, request)
 
@@ -105,7 +106,9 @@ def _with_room_for(edits: Sequence[Edit], decoding: Decoding, default: Decoding)
 
 
 def _prompts(edits: Sequence[Edit], request: Request) -> list[Prompt]:
-    return [Prompt(x.given, request.seed, i, _SAMPLE, x.latents) for i, x in enumerate(edits)]
+    return [
+        Prompt(x.given, request.seed, i, _SAMPLE, x.latents, x.shifts) for i, x in enumerate(edits)
+    ]
 
 
 def _retold(model: LoadedModel, edit: Edit, new: EncodedStory) -> Story:

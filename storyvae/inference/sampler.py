@@ -33,7 +33,7 @@ class Prompts(NamedTuple):
     lines: Int[Array, "B S T"]  # Sentences that are given. The padding is to be written.
     plan: Int[Array, "B S K"]  # Likewise for keywords.
     latents: Float[Array, "B S Z"] | None = None  # And for z, whose gaps are NaN.
-    shifts: Float[Array, "B S Z"] | None = None  # Added to each z that is drawn.
+    shifts: Float[Array, "B S Z"] | None = None  # Added to each z.
 
 
 class Samples(NamedTuple):

@@ -32,7 +32,7 @@ class Prompt(NamedTuple):
     number: int  # Its place among the titles.
     sample: int
     latents: Float[np.ndarray, "_ Z"] | None = None  # Of its first sentences.
-    shifts: Float[np.ndarray, "S Z"] | None = None  # Added to each z that is drawn.
+    shifts: Float[np.ndarray, "S Z"] | None = None  # Added to each z.
     original: "Prompt | None" = None  # For a coupled sampler: the story whose noise it shares.
 
 

@@ -75,7 +75,7 @@ def _scan(
     inputs: Array,
     context: PyTree,
 ) -> tuple[Float[Array, "T R ..."], Matrices]:
-    """Also gives each product's inputs. The `offsets` are zeros that catch its outputs' gradients."""
+    """Also gives each product's inputs. The `offsets` are zeros, for its outputs' gradients."""
     products = split_cell(cell)[0]
 
     def times(i: int, x: Array) -> Array:

@@ -65,11 +65,11 @@ def staging_place(path: str) -> pathlib.Path:
 
 
 def publish(draft: pathlib.Path, path: str) -> None:
-    """Gives a whole draft its name. An upload appears whole too."""
+    """Gives a whole draft its name, which an upload takes only once it has ended."""
     if is_local(path):
         draft.replace(path)
     else:
-        epath.Path(draft).copy(path, overwrite=True)
+        epath.Path(draft).copy(path + DRAFT, overwrite=True).replace(path)
         draft.unlink()
 
 
@@ -131,7 +131,7 @@ def is_local(path: epath.PathLike) -> bool:
 def check_local(path: str) -> None:
     if not is_local(path):
         raise UserError(
-            f"{path} is remote, which only a workdir or an output file may be; use a local or mounted path."
+            f"{path} is remote, which this folder may not be; use a local or mounted path."
         )
 
 

@@ -19,12 +19,12 @@ class LatentInput(NamedTuple):
     noise: Float[Array, "B Z"]  # Normal, scaled by the latent temperature.
     keys: Key[Array, " B"]
     given: Float[Array, "B Z"] | None = None  # Where it is not NaN, z itself.
-    shift: Float[Array, "B Z"] | None = None  # Added to a z that is drawn.
+    shift: Float[Array, "B Z"] | None = None  # Added to z, drawn or given.
 
     def of(self, prior: Any) -> Float[Array, "B Z"]:
         z = prior.sample(self.noise, self.keys)
-        z = z if self.shift is None else z + self.shift
-        return z if self.given is None else jnp.where(jnp.isnan(self.given), z, self.given)
+        z = z if self.given is None else jnp.where(jnp.isnan(self.given), z, self.given)
+        return z if self.shift is None else z + self.shift
 
     @property
     def is_given(self) -> Bool[Array, " B"] | bool:

@@ -30,8 +30,10 @@ _TOKEN_POWER = 2.2  # A feature's square norm. Half of it is about a token's KL,
 _SENTENCE_POWER = 10 * _TOKEN_POWER
 _LEAST_VARIANCE, _GIVEN_VARIANCE = 1 / 32, 1 / 16
 _NO_LATENT, _AT_THE_BOUND = 0.55, 0.15  # Shares of training stories. The rest get less noise.
-_STEP_NOISE = 1.5  # A step disturbs z more than noise of its length does.
-_SHIFT_GAIN = 3  # A shift is read through the bound's noise, and would be lost in it.
+_DISTANCE_NOISE = 1.5  # The variance of a far z, over that of noise of the same length.
+# Read closely, a shifted z asks for words that its grammar has no room for. So it is read through
+# more noise the longer the shift is, and the shift is made longer, or it would be lost in that.
+_SHIFT_NOISE, _GIVEN_SHIFT_GAIN, _DRAWN_SHIFT_GAIN = 0.1, 1.6, 3.0
 _GAIN_RATE = 10  # So that a short run at LoRA's learning rate can settle z's gain.
 
 
@@ -82,15 +84,17 @@ class SentenceLatent(nn.Module):
         """z, and the variance that it is read at.
 
         A given z that lies further from the prior than a sentence does is read as noisier, so a
-        sample of the posterior, or a long step, gives a loose paraphrase and not a word salad.
+        sample of the posterior gives a loose paraphrase and not a word salad.
         """
         prior = self.prior(c)
-        shift = None if asked.shift is None else _SHIFT_GAIN * asked.shift
-        z = asked._replace(shift=shift).of(prior)
+        shift = 0 * asked.noise if asked.shift is None else asked.shift
+        z = asked._replace(shift=None).of(prior)
         distance = jnp.square(z - prior.moments().mean).sum(1)
-        own = jnp.clip(
-            _STEP_NOISE * (distance - 2 * _SENTENCE_POWER) / self.size, _GIVEN_VARIANCE, 1
-        )
+        own = _DISTANCE_NOISE * (distance - 2 * _SENTENCE_POWER) / self.size
+        own = jnp.maximum(own, _SHIFT_NOISE * jnp.linalg.norm(shift, axis=1))
+        own = jnp.clip(own, _GIVEN_VARIANCE, 1)
+        gain = jnp.where(asked.is_given, _GIVEN_SHIFT_GAIN, _DRAWN_SHIFT_GAIN)
+        z += jnp.reshape(gain, (-1, 1)) * shift
         return z, jnp.where(asked.is_given, own, jnp.where(asked.is_the_mean, jnp.inf, 1))
 
     def into_layers(
