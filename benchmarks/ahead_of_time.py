@@ -7,6 +7,7 @@ there are to be GPUs.
 import functools
 import json
 import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -14,7 +15,7 @@ import jax
 import numpy as np
 from absl import app, flags
 from jax.experimental import topologies
-from jax.extend.core import Jaxpr, subjaxprs
+from jax.extend.core import subjaxprs
 
 from benchmarks import hlo
 from benchmarks.gpus import GPUS
@@ -51,7 +52,7 @@ _TITLES, _STEPS = 10_000, 64
 class Program(NamedTuple):
     function: Any
     arguments: tuple[Any, Any]
-    figures: dict[str, float]
+    figures: Mapping[str, float]
 
 
 def train_step(
@@ -85,12 +86,10 @@ def _tokens(model: Description, stories: StoryBatch) -> tuple[int, int, int, int
     if bounds := stories.bounds:
         scored = min(scored, parts * bounds.tokens)
     if stories.packed:
-        counts = stories.title > PAD, stories.lines > PAD, stories.lines[..., 0] > PAD
-        counts = [x.reshape(parts * rows, -1).sum(1) for x in (*counts, stories.plan > PAD)]
-        real, read = (
-            model.spec.positions_of(*counts)[counts[2] > 0].sum(),
-            parts * stories.packed.total,
-        )
+        found = stories.title, stories.lines, stories.lines[..., 0], stories.plan
+        title, tokens, lines, plan = ((x > PAD).reshape(parts * rows, -1).sum(1) for x in found)
+        real = model.spec.positions_of(title, tokens, lines, plan)[lines > 0].sum()
+        read = parts * stories.packed.total
     elif bounds and model.spec.family == "recurrent":
         steps = np.diff([*stage_starts(width), width])
         read = parts * int(steps @ np.minimum(bounds.longer, rows * sentences))
@@ -107,13 +106,13 @@ def sampler(model: Description, train: TrainSpec, execution: Execution, corpus: 
     arrays = writer.as_prompts(model, prompts, asked.sampler, size)
     network = build(model.spec, execution)
     function = devices.data_parallel(
-        lambda shared, shard: write_stories(network, *shared, shard), same_result=False
+        lambda shared, shard: write_stories(network, shared[0], shared[1], shard), same_result=False
     )
     figures = {"stories": size * asked.sampler.drafts, "sentences": arrays.lines.shape[1]}
     return Program(function, ((params, asked.sampler), devices.deal(arrays)), figures)
 
 
-def product_flops(jaxpr: Jaxpr) -> int:
+def product_flops(jaxpr: Any) -> int:
     """Of one device's matrix products. As in `hlo.counts`, a loop of unknown length is left out."""
     total = 0
     for x in jaxpr.eqns:
@@ -147,10 +146,14 @@ def main(argv: list[str]) -> None:
         compiled = function.lower(*shapes).compile(_OPTIONS)
     memory = compiled.memory_analysis()
     held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
-    figures |= hlo.counts(compiled.as_text()) | {
-        "gflops": round(product_flops(jaxpr) / 1e9),
-        "peak_gb": round((held + memory.temp_size_in_bytes) / 1e9, 2),
-    }
+    figures = (
+        {**figures}
+        | hlo.counts(compiled.as_text())
+        | {
+            "gflops": round(product_flops(jaxpr) / 1e9),
+            "peak_gb": round((held + memory.temp_size_in_bytes) / 1e9, 2),
+        }
+    )
     print(json.dumps({"precision": execution.precision} | figures))
 
 

@@ -72,7 +72,7 @@ def train(job: dict[str, Any]) -> dict[str, Any]:
     while len(rates) < len(job["stories"]) // PRETRAINED_TRAIN_BATCH - 1:
         start, batch = time.perf_counter(), loader.training(len(rates) + len(seen))
         take(batch)
-        title, lines, _, shape = batch.stories
+        title, lines, _, shape, _ = batch.stories
         counts = (
             (title > 0).sum(-1).ravel(),
             (lines > 0).sum((-2, -1)).ravel(),

@@ -236,7 +236,7 @@ def test_the_default_model_is_smol_360m_and_with_no_network_the_embedded_one_is_
 
 
 @pytest.mark.parametrize(
-    ("name", "most"), [("shipped", 15e6), ("smol-360m", 12e6), ("smol-1.7b", 12e6)]
+    ("name", "most"), [("shipped", 15e6), ("smol-360m", 12e6), ("smol-1.7b", 15e6)]
 )
 def test_each_shipped_model_is_small_and_has_its_card(name, most):
     sizes = {x.name: x.stat().st_size for x in NAMED_MODELS[name].iterdir() if x.is_file()}

@@ -62,7 +62,7 @@ def test_skipping_padding_by_bounds_gives_the_cpus_gradient(preset):
 
 @pytest.mark.parametrize(("preset", "parts"), [("cvae", 1), ("cvae", 4), ("clm", 2)])
 def test_bounds_hold_for_each_part_or_are_left_out(preset, parts):
-    stories = random_stories(0, [4] * 900, 3) + [[[4, 3]] + [[4] * 30 + [3]] * 3] * 2
+    stories = random_stories(0, [4] * 900, 3) + [[[4, 3]] + [[4] * 45 + [3]] * 3] * 2
     spec = dataclasses.replace(PRESETS[preset], open_ended=preset == "cvae")
     train = TrainSpec(60, 15, accumulate=parts)
     loader = loader_of(Split.pack(stories), spec, train, static_shapes=True)

@@ -50,6 +50,6 @@ def loss_sums(
         charged_kl = jnp.sum(charged, where=present) if free_bits else kl
         bag = latent.bag.nats(without_eos(lines), *scoring) if latent.bag else bag
     plan = output.plan.nats(output.targets.plan, *scoring) if output.plan else jnp.zeros(())
-    words = output.words.nats(lines, *scoring, stories.bounds and stories.bounds.tokens)
+    words = output.words.nats(lines, *scoring, stories.bounds.tokens if stories.bounds else None)
     counts = (lines == EOS).sum(dtype=jnp.float32), (lines != PAD).sum(dtype=jnp.float32)
     return LossSums(words, kl, bag, plan, charged_kl, *counts)

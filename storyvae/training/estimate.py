@@ -76,10 +76,15 @@ def estimate(
         execution.precision,
         epochs,
         round(epochs * (len(split.tokens) - titles)),
-        *(sum(x.size for x in jax.tree.leaves(tree)) for tree in (params, frozen)),
+        _count(params),
+        _count(frozen),
         _bytes((params, params, optimizer, frozen)),
         _bytes(jax.eval_shape(kept, params, frozen, stories)) + logits,
     )
+
+
+def _count(tree: PyTree) -> int:
+    return sum(x.size for x in jax.tree.leaves(tree))
 
 
 def _bytes(tree: PyTree) -> int:

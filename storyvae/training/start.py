@@ -109,5 +109,6 @@ def new_run(
         train = dataclasses.replace(train, kl_anneal_fraction=0.0)
     data = corpus.fingerprint, corpus.text_fingerprint(description.tokenizer)
     weights = f"{checksum(source.params):08x}" if source else ""
-    origin = weights, config.get("preset", ""), config.precision is None
-    return description, Run(train, specs.execution.precision, train.steps, *data, *origin)
+    origin = weights, config.get("preset", "")
+    precision, is_default = specs.execution.precision, config.precision is None
+    return description, Run(train, precision, train.steps, *data, *origin, is_default)

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
@@ -165,7 +164,7 @@ class RecurrentNetwork(Network):
         first = History.of_title(stories.title, stories.plan[..., 0], self.spec)
         count = stories.lines.shape[1]
         _, histories = lax.scan(
-            step, first, np.arange(count), unroll=count <= self.execution.unroll
+            step, first, jnp.arange(count), unroll=count <= self.execution.unroll
         )
         present = stories.lines[..., :1] != PAD
         return jax.tree.map(lambda x: jnp.where(present, x.swapaxes(0, 1), PAD), histories)
