@@ -78,6 +78,14 @@ def test_bounds_hold_for_each_part_or_are_left_out(preset, parts):
         assert (longer <= x.bounds.longer).all()
 
 
+def test_no_stage_is_given_more_rows_than_the_one_before():
+    rng = np.random.default_rng(0)
+    stories = [[[4, 3], *([4] * n + [3] for n in rng.integers(11, 30, 5))] for _ in range(300)]
+    loader = loader_of(Split.pack(stories), PRESETS["cvae"], TRAIN, static_shapes=True)
+    longer = loader.training(0).stories.bounds.longer
+    assert [*longer] == sorted(longer, reverse=True)
+
+
 @pytest.mark.parametrize("options", [{"temperature": 1.0}, {"beam_size": 2}])
 def test_asking_seldom_whether_a_sentence_has_ended_changes_no_story(options):
     spec, titles = PRESETS["plan_cvae"], pad(random_stories(0, [1] * 6), 1, 8)[:, 0]

@@ -66,7 +66,7 @@ def run(values: flags.FlagValues) -> None:
     with contextlib.ExitStack() as stack:
         drafts: list[Any] = []
         on_first_host(lambda: drafts.append(stack.enter_context(common.draft_of(values, "out"))))
-        result = _scored(values)
+        result = _scored(values, speaks)
         if any(drafts):
             result.write(str(drafts[0]))
         on_first_host(stack.close)  # So no host ends before the file is there.
@@ -77,7 +77,7 @@ def run(values: flags.FlagValues) -> None:
     )
 
 
-def _scored(values: flags.FlagValues) -> "Result":
+def _scored(values: flags.FlagValues, is_first_host: bool) -> "Result":
     from storyvae.evaluation.results import Result
     from storyvae.evaluation.systems import References, read_system
     from storyvae.evaluation.text import score_text
@@ -86,7 +86,7 @@ def _scored(values: flags.FlagValues) -> "Result":
     references = References(values.references, **common.reading(values))
     result = Result(os.path.basename(values.stories or values.model))
     result.signature["storyvae"] = storyvae.__version__
-    if values.stories:
+    if values.stories and is_first_host:  # Only the model's scores need every host.
         with files.local_copy(values.stories) as path:
             system = read_system(result.name, path, references)
         result = score_text(system, TrainingSet(values.data) if values.data else None)
@@ -101,12 +101,17 @@ def _add_model_scores(result: "Result", references: "References", values: flags.
     from storyvae.evaluation.likelihood import Evaluator, read_cloze
     from storyvae.evaluation.systems import fingerprint
     from storyvae.inference.loaded import LoadedModel
+    from storyvae.runtime import devices
+    from storyvae.storage.checkpoints import checksum
     from storyvae.storage.model_folder import read_model
 
     pairs = read_cloze(values.cloze, values.encoding) if values.cloze else []
     saved, precision = read_model(values.model, values.base), values.precision or "float32"
     evaluator = Evaluator(LoadedModel.of(saved, precision), values.seed)
     rows = list(references.rows.values())[: values.limit or None]
+    asked = values.seed, values.draws, precision, fingerprint(rows), len(pairs)
+    if values.distributed or values.coordinator:
+        devices.check_hosts_agree((checksum(saved.params), asked), "references, weights or flags")
     draws = evaluator.add_to(result, rows, values.draws)
     result.training = saved.training
     result.signature |= {

@@ -14,7 +14,6 @@ import shlex
 import signal
 import subprocess
 import sys
-import uuid
 import zlib
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
@@ -111,12 +110,9 @@ def _holds(folder: epath.Path, run: Run, model: Description) -> bool:
         used = ({"zipf_bias": True} | saves.notes(x).get("train", {}) for x in saves.latest_first())
         if any(x != wanted for x in used) or (done.exists() and "--init_from" in done.read_text()):
             return False
-        stored = dataclasses.replace(
-            stored,
-            init_from="",
-            text=stored.text or "",
-            precision_is_default=run.precision_is_default,
-        )
+        stored = dataclasses.replace(stored, init_from="", text=stored.text or "")
+    if stored.precision_is_default is None:
+        stored = dataclasses.replace(stored, precision_is_default=run.precision_is_default)
     elif stored.precision_is_default:  # This process cannot know what the device would choose.
         stored = dataclasses.replace(stored, precision=run.precision)
     if dataclasses.replace(stored, preset=run.preset) != run:
@@ -151,9 +147,8 @@ def _output(
 
 
 def _write(record: epath.Path, **fields: Any) -> None:
-    """Under a name of its own at first, as every host writes the same record."""
-    write_record(own := record.with_name(f"{record.name}.{uuid.uuid4().hex}"), "sweep", **fields)
-    own.replace(record)
+    with files.shared_draft(record) as draft:
+        write_record(draft, "sweep", **fields)
 
 
 def _contents(flag: str) -> tuple[str, str | list[int]]:

@@ -80,7 +80,8 @@ def run(values: flags.FlagValues, overrides: list[str]) -> None:
             print(scoring.formatted(table, values))
         if rows and values.report and values.task is None:
             logs = {epath.Path(x.workdir).name: report.read_log(x.workdir) for x, y in found if y}
-            with common.draft_of(values, "report") as draft:
+            shared = files.shared_draft(epath.Path(values.report))
+            with shared if hosts else common.draft_of(values, "report") as draft:
                 files.write_text(draft, report.page(table, references.rows, logs))
     if failed:
         raise UserError(

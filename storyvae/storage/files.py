@@ -9,6 +9,7 @@ import pathlib
 import shutil
 import sys
 import tempfile
+import uuid
 import zlib
 from collections.abc import Callable, Iterator
 
@@ -53,6 +54,13 @@ def new_file(
 ) -> contextlib.AbstractContextManager[epath.Path]:
     """Gives where to write the file that becomes `path` on success."""
     return _drafted(path, lambda: check_new_file(flag, path, overwrite))
+
+
+@contextlib.contextmanager
+def shared_draft(path: epath.Path) -> Iterator[epath.Path]:
+    """For a file that every host writes alike. It replaces any that is there."""
+    yield (draft := path.with_name(f"{path.name}.{uuid.uuid4().hex}"))
+    draft.replace(path)
 
 
 def staging_place(path: str) -> pathlib.Path:
@@ -122,6 +130,9 @@ def check_new_file(flag: str, path: str, overwrite: bool) -> None:
     if target.exists() and not overwrite:
         raise UserError(f"{path} already exists; name another {flag}, or pass --overwrite.")
     staging_place(path).parent.mkdir(parents=True, exist_ok=True)
+    if not is_local(path):  # So that a bucket that takes no file fails before the work is done.
+        (probe := epath.Path(f"{path}.{uuid.uuid4().hex}")).write_bytes(b"")
+        probe.unlink()
 
 
 def is_local(path: epath.PathLike) -> bool:

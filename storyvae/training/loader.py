@@ -141,6 +141,7 @@ class DataLoader:
         )
         counts = self._counts(stories[:: -(-len(stories) // _SAMPLE)], bucket)
         bounds = size * counts.mean(0) + _DEVIATIONS * size**0.5 * counts.std(0)
+        bounds[1:] = np.minimum.accumulate(bounds[1:])  # No stage has more rows than the last.
         return (8 * np.ceil(np.clip(bounds, 1, None) / 8)).astype(int).tolist()
 
     def _counts(self, stories: Int[np.ndarray, " B"], bucket: int) -> Int[np.ndarray, "B _"]:
