@@ -51,8 +51,8 @@ def cases(corpora: list[str]) -> list[Case]:
     if not corpora:
         return [
             Case("rocstories:cvae_cache,paper", "train", devices=8),
-            Case("rocstories:cvae_cache,paper", "sampler"),
             on_colab[0],
+            Case("rocstories:transformer_cvae,paper", "sampler"),
         ]
     each = itertools.product(corpora, FAMILIES, ("train", "sampler"), (1, 8))
     found = [Case(f"{corpus}:{name},paper", x, devices=n) for corpus, name, x, n in each]

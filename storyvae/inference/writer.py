@@ -22,6 +22,7 @@ from storyvae.storage.model_folder import Description
 from storyvae.types import EOS, PAD
 
 _LOG = logging.getLogger(__name__)
+_ACCELERATOR_ROOM = 3  # Times a CPU's batch. With that, a T4 still holds the largest shipped model.
 
 
 class Prompt(NamedTuple):
@@ -49,7 +50,8 @@ def stories_at_once(
 ) -> int:
     """For batches of about `rows` drafts, or of as many as suit the model."""
     shape = batching.padded_count(sentences, description), sampler.max_tokens + 1
-    rows = rows or batching.rows_that_fit(description.spec.traits.batch_tokens, *shape)
+    room = 1 if jax.default_backend() == "cpu" else _ACCELERATOR_ROOM * jax.device_count()
+    rows = rows or batching.rows_that_fit(room * description.spec.traits.batch_tokens, *shape)
     return batching.batch_size(rows, stories, sampler.drafts)
 
 

@@ -66,6 +66,7 @@ class SentenceLatent(nn.Module):
     ) -> Float[Array, "... Z"]:
         """Of tokens at these places in their sentences. A special token has none."""
         x = normalized(vectors + self.from_states(states) / 16) * vectors.any(-1, keepdims=True)
+        x = lax.optimization_barrier(x)  # XLA fails to build a GPU kernel that also turns it.
         return _turned(x * _TOKEN_POWER**0.5 / FEATURE_NORM, places)
 
     def output(
