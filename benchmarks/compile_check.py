@@ -67,16 +67,21 @@ def compiled(case: Case, data: str, base: pathlib.Path | None) -> dict[str, Any]
     )
     path = os.pathsep.join(filter(None, [_PLUGIN.value, os.environ.get("PYTHONPATH")]))
     env = {"PYTHONPATH": path, "JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(case.devices)}
-    return case._asdict() | rounds.output_of(" ".join(map(str, case[:4])), command, env)
+    try:
+        return case._asdict() | rounds.output_of(" ".join(map(str, case[:4])), command, env)
+    except subprocess.CalledProcessError:  # It has said why, and the others go on.
+        return case._asdict()
 
 
 def faults(programs: list[dict[str, Any]]) -> list[str]:
     found = []
     for x in programs:
         name = f"the {x['program']} program of {x['preset']}"
-        if x["peak_gb"] > (room := GPUS[x["gpu"]].usable_gb):
+        if "peak_gb" not in x:
+            found.append(f"{name} does not compile")
+        elif x["peak_gb"] > (room := GPUS[x["gpu"]].usable_gb):
             found.append(f"{name} needs {x['peak_gb']} GB of the {room:.1f} on a {x['gpu']}")
-        if x["program"] == "train" and x["host_waits"]:
+        elif x["program"] == "train" and x["host_waits"]:
             found.append(f"{name} waits for the host")
     return found
 

@@ -59,7 +59,8 @@ def test_a_program_that_outgrows_its_device_fails_the_compile_check():
     program = (
         "from benchmarks.compile_check import faults;"
         "x = {'program': 'train', 'preset': 'p', 'gpu': 'T4', 'peak_gb': 11, 'host_waits': 0};"
-        "print([len(faults([x | y])) for y in ({}, {'peak_gb': 12}, {'host_waits': 1})])"
+        "print([len(faults([x | y])) for y in ({}, {'peak_gb': 12}, {'host_waits': 1})], end='');"
+        "del x['peak_gb']; print(len(faults([x])))"
     )
     command = sys.executable, "-c", program
-    assert subprocess.check_output(command, cwd=ROOT, text=True) == "[0, 1, 1]\n"
+    assert subprocess.check_output(command, cwd=ROOT, text=True) == "[0, 1, 1]1\n"

@@ -34,7 +34,7 @@ from tests.helpers import (
     token_sampler,
 )
 
-STATIC = Execution(unroll=4, softmax_rows=64, static_shapes=True, tokens_per_check=3)
+STATIC = Execution(unroll=7, softmax_rows=64, static_shapes=True, tokens_per_check=3)
 TRAIN = TrainSpec(steps=8, batch_size=16, negatives=3, dropout=0.1)
 # Most lines are short, so the second stage steps few of the rows.
 STORIES = random_stories(0, [4] * 200) + random_stories(1, [4] * 12, longest=12)

@@ -44,15 +44,16 @@ def staged_scan(
 ) -> Float[Array, "N T *cells H"]:
     """With no `bounds`, it is one stage of all the rows. The cell may be several, stacked."""
     (count, width), inputs = inputs.shape[:2], inputs.swapaxes(0, 1)
+    unrolled = width <= unroll  # A long one would take many minutes to compile.
     if not bounds:
-        states = _stage(unroll, cell, state, inputs, context)
+        states = _stage(unrolled, cell, state, inputs, context)
     else:
         order, stages = jnp.argsort(-lengths), []
         state = _take(state, order)
         spans = itertools.pairwise([*stage_starts(width), width])
         for (start, end), rows in zip(spans, bounds.longer, strict=True):
             own = _take(inputs[start:end], order[:rows], 1), _take(context, order[:rows])
-            stage = _stage(unroll, cell, state[:rows], *own)
+            stage = _stage(unrolled, cell, state[:rows], *own)
             stages.append(
                 jnp.pad(stage, [(0, 0), (0, count - stage.shape[1]), *[(0, 0)] * (stage.ndim - 2)])
             )
@@ -67,7 +68,7 @@ def _take(tree: PyTree, rows: Int[Array, " R"], axis: int = 0) -> PyTree:
 
 
 def _scan(
-    unroll: int,
+    unrolled: bool,
     cell: Cell,
     others: list[Array],
     offsets: Matrices,
@@ -87,7 +88,7 @@ def _scan(
         state, (xs, _) = run_cell(cell, lambda i, x: times(i, x) + offsets[i], *arguments)
         return state, (state, xs)
 
-    return lax.scan(step, state, (inputs, others, offsets), unroll=len(inputs) <= unroll)[1]
+    return lax.scan(step, state, (inputs, others, offsets), unroll=unrolled)[1]
 
 
 def _product(pattern: str, a: Array, b: Array, precision: str) -> Array:
@@ -110,18 +111,18 @@ def _arguments(cell: Cell, state: Array, inputs: Array, context: PyTree) -> tupl
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _stage(
-    unroll: int, cell: Cell, state: Array, inputs: Float[Array, "T R ..."], context: PyTree
+    unrolled: bool, cell: Cell, state: Array, inputs: Float[Array, "T R ..."], context: PyTree
 ) -> Float[Array, "T R ..."]:
-    return _scan(unroll, cell, *_arguments(cell, state, inputs, context))[0]
+    return _scan(unrolled, cell, *_arguments(cell, state, inputs, context))[0]
 
 
-def _forward(unroll: int, cell: Cell, *arguments: PyTree) -> tuple[Array, PyTree]:
-    scan = functools.partial(_scan, unroll, cell)
+def _forward(unrolled: bool, cell: Cell, *arguments: PyTree) -> tuple[Array, PyTree]:
+    scan = functools.partial(_scan, unrolled, cell)
     states, pull, xs = jax.vjp(scan, *_arguments(cell, *arguments), has_aux=True)
     return states, (cell, pull, xs)
 
 
-def _backward(unroll: int, saved: PyTree, d_states: Array) -> PyTree:
+def _backward(unrolled: bool, saved: PyTree, d_states: Array) -> PyTree:
     cell, pull, xs = saved
     (products, _, join), (d_others, dys, *d_arguments) = split_cell(cell), pull(d_states)
     d_products = [

@@ -14,7 +14,7 @@ class Execution:
     precision: str = "float32"
     int8: bool = False  # A frozen base and its products are rounded to 8 bits. It cannot train.
     block_rows: int = 0  # Rows that a blocked scan steps at once. 0: the staged scan.
-    unroll: int = 1  # A stage of at most so many steps is compiled with no loop.
+    unroll: int = 1  # A staged scan of at most so many steps is compiled with no loop.
     softmax_rows: int = 0  # Tokens the output layer scores at once. 0: one plain softmax.
     softmax_words: int = 2048  # Words it scores at once.
     steps_per_dispatch: int = 1
@@ -42,7 +42,7 @@ class Execution:
             return cls(precision, block_rows=80, softmax_rows=512, kv_block=16, decoder_rows=50)
         return cls(
             precision,
-            unroll=20,
+            unroll=28,
             softmax_rows=2560,
             softmax_words=32768,
             static_shapes=True,
