@@ -1,5 +1,7 @@
 """The GRU and the bidirectional encoder."""
 
+from collections.abc import Callable
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -26,7 +28,9 @@ class GruCell:
         return _advance(state, self.from_input(x) + self.bias, self.from_state, self.candidate_bias)
 
 
-def _advance(state: Array, from_input: Array, from_state: Product, candidate_bias: Array) -> Array:
+def _advance(
+    state: Array, from_input: Array, from_state: Callable[[Array], Array], candidate_bias: Array
+) -> Array:
     x_reset, x_update, x_candidate = jnp.split(from_input, 3, -1)
     h_reset, h_update, h_candidate = jnp.split(from_state(state), 3, -1)
     reset, update = nn.sigmoid(x_reset + h_reset), nn.sigmoid(x_update + h_update)
