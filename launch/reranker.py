@@ -44,7 +44,6 @@ DECODINGS: dict[str, dict[str, Any]] = {
     "no_plan_long": {"temperature": 0.5, "stop_penalty": 1.5, "plan": False},
     "no_plan_warm": {"temperature": 0.7, "plan": False},
     "drawn_z": {"temperature": 0.4, "plan_temperature": 0.35, "latent_temperature": 1.0},
-    "no_plan_warm_long": {"temperature": 0.65, "stop_penalty": 1.0, "plan": False},
 }
 _ONLY = flags.DEFINE_list("only", [*DECODINGS], "The decodings that write drafts.")
 _FOLDS, _PENALTIES = 10, 10 ** np.arange(2, 5.1, 0.5)

@@ -263,7 +263,7 @@ def test_training_drops_each_field_at_its_rate():
     lines = np.tile([[7, 3], [8, 3]], (4000, 1, 1))
     stories = StoryBatch(lines[:, 0], lines, lines[..., :1])
     dropout = Dropout(jax.random.split(jax.random.key(0), 4000), 0, 0)
-    (title, body, plan, _), ending, counts = jax.jit(
+    (title, body, plan, *_), ending, counts = jax.jit(
         lambda: Fields.of(stories).dropped(dropout, False)
     )()
     found = title[:, 0] == UNK, plan[:, 0, 0] == 0, ending[:, 0] == 8
