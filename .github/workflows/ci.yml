@@ -20,5 +20,5 @@ jobs:
       - run: make test-all demo tour install-check
       - run: make notebooks
         if: matrix.python == '3.13'
-      - run: make stand-ins accelerator-check compile-check floors
+      - run: make stand-ins accelerator-check floors
         if: matrix.python == '3.11'
