@@ -8,25 +8,22 @@ times training and decoding beside the PyTorch baseline. A CPU gets tiny models.
 
 import concurrent.futures
 import dataclasses
-import json
 import operator
 import pathlib
 import subprocess
 import sys
-import tempfile
 import time
 from typing import Any
 
 from absl import app, flags
 
-from benchmarks import rounds, speed_page, synthetic
+from benchmarks import rounds, synthetic
 from benchmarks.job import PRETRAINED_TRAIN_BATCH
 from benchmarks.machine import describe_machine
+from benchmarks.result_file import recorded
 from benchmarks.rounds import Case, module
 from storyvae.configs.presets import preset_config
-from storyvae.errors import UserError
 from storyvae.spec.execution import Execution
-from storyvae.storage import files
 
 _OUT = flags.DEFINE_string("out", "runs/accelerator-check.json", "The result file.")
 _OVERWRITE = flags.DEFINE_bool("overwrite", False, "Replace --out if it exists.")
@@ -133,16 +130,7 @@ def check(folder: pathlib.Path) -> dict[str, Any]:
 
 
 def main(argv: list[str]) -> None:
-    try:
-        with (
-            files.new_file("--out", _OUT.value, _OVERWRITE.value) as draft,
-            tempfile.TemporaryDirectory() as folder,
-        ):
-            result = check(pathlib.Path(folder))
-            draft.write_text(json.dumps(result, indent=1) + "\n")
-    except (UserError, subprocess.CalledProcessError) as error:
-        sys.exit(f"error: {error}")
-    print(speed_page.section(result), f"Wrote {_OUT.value}.", sep="\n\n")
+    result = recorded(check, _OUT.value, _OVERWRITE.value)
     if wrong := [name for name, x in result["agreement"].items() if not x["agrees"]]:
         sys.exit(f"error: {', '.join(wrong)} differs from the CPU's; report it with that file.")
 

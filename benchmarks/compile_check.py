@@ -8,21 +8,18 @@ its device. With no prepared data, it compiles a few of them, for random stories
 
 import concurrent.futures
 import itertools
-import json
 import os
 import pathlib
 import subprocess
 import sys
-import tempfile
 from typing import Any, NamedTuple
 
 from absl import app, flags
 
-from benchmarks import rounds, speed_page, synthetic
+from benchmarks import rounds, synthetic
 from benchmarks.gpus import GPUS
 from benchmarks.machine import describe_machine
-from storyvae.errors import UserError
-from storyvae.storage import files
+from benchmarks.result_file import recorded
 
 _PLUGIN = flags.DEFINE_string("plugin", None, "The folder of JAX's CUDA plugin.", required=True)
 _CORPORA = {
@@ -104,16 +101,7 @@ def check(folder: pathlib.Path) -> dict[str, Any]:
 
 
 def main(argv: list[str]) -> None:
-    try:
-        with (
-            files.new_file("--out", _OUT.value, _OVERWRITE.value) as draft,
-            tempfile.TemporaryDirectory() as folder,
-        ):
-            result = check(pathlib.Path(folder))
-            draft.write_text(json.dumps(result, indent=1) + "\n")
-    except (UserError, subprocess.CalledProcessError) as error:
-        sys.exit(f"error: {error}")
-    print(speed_page.section(result), f"Wrote {_OUT.value}.", sep="\n\n")
+    result = recorded(check, _OUT.value, _OVERWRITE.value)
     if found := faults(result["programs"]):
         sys.exit(f"error: {'; '.join(found)}.")
 
