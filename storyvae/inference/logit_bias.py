@@ -35,9 +35,8 @@ class LogitBias:
         words = tokenizer.tokens
         ids = np.arange(len(words), dtype=np.float32)
         rareness = np.log(np.maximum(ids / _COMMON_WORDS, 1))
-        if (
-            not tokenizer.vocabulary
-        ):  # SentencePiece numbers single characters last, however common.
+        # SentencePiece numbers single characters last, however common.
+        if not tokenizer.vocabulary:
             rareness *= [sum(map(str.isalpha, word)) > 1 for word in words]
         stops = np.isin(words, [".", "!", "?"]) | (ids == EOS)
         return cls(
