@@ -45,6 +45,7 @@ class OutputFeatures(NamedTuple):
     layer: OutputLayer
     states: Float[Array, "... W H"]
     pointer: PointerScores | None = None
+    places: Int[Array, "... W"] | None = None  # Of each step among `states`, if those are packed.
 
     def logits(self, precision: str) -> Float[Array, "B V"]:
         """Of every word, where W is 1."""
@@ -63,7 +64,7 @@ class OutputFeatures(NamedTuple):
         most: int | None = None,
     ) -> Float[Array, ""]:
         """Minus the summed log-probability of each step's target or targets. PAD is no target."""
-        states = self.states.reshape(-1, self.states.shape[-1])
+        states, targets = self.states.reshape(-1, self.states.shape[-1]), self._packed(targets)
         rows = self.layer, states, targets.reshape(len(states), -1)
         if not self.pointer:
             return cross_entropy(*rows, execution, candidates, most=most)
@@ -74,9 +75,18 @@ class OutputFeatures(NamedTuple):
 
     def log_probabilities(self, targets: Int[Array, "..."], precision: str) -> Float[Array, "..."]:
         """Of each step's target, and 0 for PAD. It has no gradient."""
+        if self.places is not None:
+            each = self._replace(places=None).log_probabilities(self._packed(targets), precision)
+            return jnp.where(targets == PAD, 0, each[self.places].reshape(targets.shape))
         states, steps = self.states.reshape(targets.size, -1), self.states.shape[:-1]
         own = log_probabilities(self.layer, states, targets.ravel(), precision).reshape(steps)
         if self.pointer:
             copies = self.pointer.log_odds_of(targets.reshape(steps))
             own = jnp.logaddexp(own, copies) - self.pointer.log_total()
         return jnp.where(targets == PAD, 0, own.reshape(targets.shape))
+
+    def _packed(self, targets: Int[Array, "..."]) -> Int[Array, "..."]:
+        """Steps that share a place have at most one target among them."""
+        if self.places is None:
+            return targets
+        return jnp.zeros(len(self.states), int).at[self.places.ravel()].max(targets.ravel())

@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 import jax
-from jaxtyping import Array, Int
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
 
 from storyvae.types import PyTree
 
@@ -27,6 +28,22 @@ def put_rows(tree: PyTree, rows: Int[Array, " R"], part: PyTree) -> PyTree:
         return InPlace(new.arrays) if _is_in_place(x) else x.at[rows].set(new)
 
     return jax.tree.map(put, tree, part, is_leaf=_is_in_place)
+
+
+def without_arrays(tree: PyTree) -> PyTree:
+    """All of it that is cheap to keep a copy of."""
+    return jax.tree.map(
+        lambda x: InPlace(None) if _is_in_place(x) else x, tree, is_leaf=_is_in_place
+    )
+
+
+def either(flags: Bool[Array, " B"], flagged: PyTree, others: PyTree) -> PyTree:
+    """Each row from one of two trees. Arrays that stay in place are the second's."""
+
+    def choose(a: PyTree, b: PyTree) -> PyTree:
+        return b if _is_in_place(b) else jnp.where(flags, a.T, b.T).T
+
+    return jax.tree.map(choose, flagged, others, is_leaf=_is_in_place)
 
 
 def _is_in_place(x: PyTree) -> bool:

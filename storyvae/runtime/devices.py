@@ -21,36 +21,44 @@ _TRANSIENT: dict[str, Any] = {"leave": False, "disable": None}  # Shown only to 
 
 
 def data_parallel(
-    function: Callable[[PyTree, PyTree], PyTree], *, same_result: bool, donate: bool = False
+    function: Callable[..., PyTree],
+    *,
+    same_result: bool,
+    donate: bool = False,
+    carries: bool = False,
 ) -> Any:
     """Compiles `function(shared, shard)` for every device.
 
     `shared` has no device axis and `shard` has one, as `split` makes it. With `same_result` the
-    function reduces over `AXIS` itself, and its result has no device axis either.
+    function reduces over `AXIS` itself, and its result has no device axis either. If it
+    `carries`, it takes a second shard, whose memory it reuses.
     """
     return jax.pmap(
         _in_full_float32(function),
         AXIS,
-        in_axes=(None, 0),
+        in_axes=(None, 0, 0) if carries else (None, 0),
         out_axes=None if same_result else 0,
-        donate_argnums=(0,) if donate else (),
+        donate_argnums=(0,) * donate + (2,) * carries,
     )
 
 
 @functools.cache
-def sharded(function: Callable[..., PyTree], model: Hashable) -> Callable[..., PyTree]:
+def sharded(
+    function: Callable[..., PyTree], model: Hashable, carries: bool = False
+) -> Callable[..., PyTree]:
     """Compiles `function(model, *shared, shard)`, and says so while it does."""
 
-    def traced(shared: tuple[PyTree, ...], shard: PyTree) -> PyTree:
+    def traced(shared: tuple[PyTree, ...], *shards: PyTree) -> PyTree:
         notice = tqdm(desc="Compiling for this kind of call", bar_format="{desc}", **_TRANSIENT)
         notices.enter_context(notice)
-        return function(model, *shared, shard)
+        return function(model, *shared, *shards)
 
-    def call(shared: tuple[PyTree, ...], shard: PyTree) -> PyTree:
+    def call(shared: tuple[PyTree, ...], *shards: PyTree) -> PyTree:
         with notices:
-            return compiled(shared, shard)
+            return compiled(shared, *shards)
 
-    notices, compiled = contextlib.ExitStack(), data_parallel(traced, same_result=False)
+    notices = contextlib.ExitStack()
+    compiled = data_parallel(traced, same_result=False, carries=carries)
     return call
 
 
