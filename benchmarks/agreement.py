@@ -39,7 +39,7 @@ def outcome(corpus: Corpus, preset: str, *fields: str) -> dict[str, Any]:
     generation = Generation(LoadedModel(description, params, execution), request)
     (stories,) = generation.batches(titles, _STORIES)
 
-    split = corpus.tokenized("valid", description.tokenizer)
+    split = corpus.for_model("valid", description)
     batch = DataLoader(*split, description, train, execution.static_shapes).training(0)
     state = devices.replicate(state._replace(frozen=model.frozen_params("float32")))
     _, metrics, _ = make_train_step(build(model, execution), train)(state, batch)

@@ -59,7 +59,7 @@ def train_step(
     model: Description, train: TrainSpec, execution: Execution, corpus: Corpus
 ) -> Program:
     """For the longest kind of batch. The shares of real tokens are over the run's first steps."""
-    spec, split = model.spec, corpus.tokenized("train", model.tokenizer)
+    spec, split = model.spec, corpus.for_model("train", model)
     loader = DataLoader(*split, model, train, execution.static_shapes)
     batches = [loader.training(step).stories for step in range(_STEPS)]
     real, read, targets, scored = np.sum([_tokens(model, x) for x in batches], 0)

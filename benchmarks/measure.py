@@ -106,7 +106,7 @@ def time_training(
     description: Description, corpus: Corpus, train: TrainSpec, execution: Execution
 ) -> dict[str, Any]:
     model, width = description.spec, execution.steps_per_dispatch
-    split, ids = corpus.tokenized("train", description.tokenizer)
+    split, ids = corpus.for_model("train", description)
     split = regrouped(split, _STORY_TOKENS.value) if _STORY_TOKENS.value else split
     if model.traits.packed:  # Its steps differ in length, so one batch is repeated.
         split = split.first(train.batch_size)

@@ -59,7 +59,7 @@ def train(job: dict[str, Any]) -> dict[str, Any]:
     model = description.spec
     rates: list[float] = []
     seen: set[object] = set()
-    loader = DataLoader(*corpus.tokenized("valid", description.tokenizer), description, settings)
+    loader = DataLoader(*corpus.for_model("valid", description), description, settings)
     step = make_train_step(build(model, execution), settings)
     frozen = model.frozen_params(execution.precision)
     state = devices.replicate(initial_state(model, settings)._replace(frozen=frozen))

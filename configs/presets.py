@@ -33,6 +33,7 @@ SWITCHES: dict[str, dict] = {
 PRETRAINED: dict[str, dict] = {
     "transformer_cvae": {},
     "transformer_lm": _NO_LATENT | {"plan": False},
+    "transformer_outline": {"plan": False, "outline": True},
 }
 PAPER_PRESETS = (*SWITCHES, "hierarchical")
 PRESETS = (*PAPER_PRESETS, *PRETRAINED)
@@ -97,6 +98,7 @@ _TRANSFORMER_PARTS = {
     "prior": "gaussian",
     "prior_size": 128,
     "plan": True,
+    "outline": False,
     "cache_size": 0,
     "cache_hidden_size": 64,
 }
@@ -115,6 +117,13 @@ _TRANSFORMER_TRAIN = {
     "validation_stories": (64, 64, 512),
     "patience": (0, 0, 0),
 }
+_OUTLINE_TRAIN = {
+    "steps": (100, 1000, 14_000),  # The last is about an epoch of WritingPrompts' whole stories.
+    "batch_size": (1, 1, 16),
+    "learning_rate": (0.0006, 0.0006, 0.0008),
+    "validate_every": (100, 1000, 1000),
+    "validation_stories": (8, 20, 256),
+}
 _TRANSFORMER_DECODING = Decoding(
     temperature=0.5,
     plan_temperature=0.35,
@@ -123,6 +132,9 @@ _TRANSFORMER_DECODING = Decoding(
     first_temperature=1.0,
     stop_penalty=1.0,
     always_plan=False,
+)
+_OUTLINE_DECODING = Decoding(
+    temperature=0.7, top_p=0.9, plan_temperature=0.7, latent_temperature=0.0, dry=1.2
 )
 
 
@@ -169,6 +181,9 @@ def preset_config(preset: str, scale: str) -> ConfigDict:
         config.train.update(at(scale, _TRANSFORMER_TRAIN))
         config.cpu_bfloat16 = scale != "tiny"
         decoding = _TRANSFORMER_DECODING.changed(best_of=1 if scale == "tiny" else 8)
+        if config.model.outline:
+            config.train.update(at(scale, _OUTLINE_TRAIN))
+            decoding = _OUTLINE_DECODING.changed(best_of=1 if scale == "tiny" else 4)
     elif preset == "hierarchical":
         config.model = at(scale, _CONVOLUTIONAL) | {"family": "convolutional", "fusion": False}
         config.train.update(at(scale, _CONVOLUTIONAL_TRAIN))

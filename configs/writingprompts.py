@@ -30,7 +30,8 @@ def get_config(choice: str = "") -> ConfigDict:
     config = presets.preset_config(preset, scale)
     config.preset = f"writingprompts:{config.preset}"
     if preset in presets.PRETRAINED:
-        config.train.update(presets.at(scale, _PRETRAINED_TRAIN))
+        if not config.model.outline:  # That preset is for long stories already.
+            config.train.update(presets.at(scale, _PRETRAINED_TRAIN))
         return config.lock()
     config.cpu_bfloat16 = False
     train = presets.at(scale, _TRAIN)

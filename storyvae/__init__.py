@@ -13,9 +13,28 @@ from storyvae.errors import UserError
 from storyvae.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from storyvae.api import Latents, Score, SentenceTrace, Story, StoryModel, Trace, load
+    from storyvae.api import (
+        Latents,
+        Score,
+        SentenceTrace,
+        Story,
+        StoryModel,
+        StoryStream,
+        Trace,
+        load,
+    )
 
-__all__ = ["Latents", "Score", "SentenceTrace", "Story", "StoryModel", "Trace", "UserError", "load"]
+__all__ = [
+    "Latents",
+    "Score",
+    "SentenceTrace",
+    "Story",
+    "StoryModel",
+    "StoryStream",
+    "Trace",
+    "UserError",
+    "load",
+]
 
 
 def __getattr__(name: str) -> Any:

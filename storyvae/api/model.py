@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,17 +24,20 @@ from storyvae.api.arguments import (
     check_options,
     one_or_all,
 )
+from storyvae.api.stream import StoryStream
 from storyvae.data.readers import Row
 from storyvae.data.stories import Story
 from storyvae.errors import UserError
 from storyvae.inference import editing
 from storyvae.inference.editing import Edit
 from storyvae.inference.encoding import EncodedStory
-from storyvae.inference.generation import Generation, rows_of
+from storyvae.inference.generation import Generation, generation_for, rows_of
 from storyvae.inference.loaded import LoadedModel
+from storyvae.inference.long_generation import LongGeneration
 from storyvae.inference.scorer import score_stories
 from storyvae.inference.scores import Score, StoryScores
 from storyvae.inference.trace import Trace, trace_story
+from storyvae.spec.brief import BRIEF_FIELDS, Brief
 from storyvae.spec.checks import MAX_DRAWS, MAX_SENTENCES
 from storyvae.spec.decoding import Decoding, Request, check_kind, mood_amount_of, options_of
 from storyvae.storage.directions import Directions
@@ -55,18 +58,31 @@ class StoryModel:
     Given latents decode to their likeliest words, unless `temperature` or `decoding` is named.
     """
 
-    def __init__(self, model: LoadedModel, directions: Directions | None = None) -> None:
+    def __init__(
+        self,
+        model: LoadedModel,
+        directions: Directions | None = None,
+        for_long_stories: Callable[[], "StoryModel"] | None = None,
+    ) -> None:
+        self._for_long_stories = for_long_stories
         self._model, self._encode, self._directions = model, model.encode, directions
         self._description, self._traits = model.description, model.description.spec.traits
 
-    def generate(self, title: str, *, seed: int = 0, **options: Any) -> Story:
+    def generate(self, title: str = "", *, seed: int = 0, **options: Any) -> Story:
         """Writes one story, and warns if the model does not know some of the words it is given.
 
-        It also takes `opening`, `ending`, `keywords`, `plan`, `mood` and `mood_amount`.
+        It also takes `opening`, `ending`, `keywords`, `plan`, `mood`, `mood_amount` and `ban`.
+        A long story takes `premise`, `characters`, `words` and `outline`, and needs no title.
         """
         check_kind("the title", title, str)
         generation, rows = self._generation([title], options, seed=seed)
         return next(generation.batches(rows, 1))[0]
+
+    def stream(self, title: str = "", *, seed: int = 0, **options: Any) -> StoryStream:
+        """The story of `generate`, a sentence at a time. A long one is given as it is written."""
+        check_kind("the title", title, str)
+        generation, rows = self._generation([title], options, seed=seed)
+        return StoryStream(next(generation.streams(rows)))
 
     def generate_many(
         self,
@@ -87,6 +103,10 @@ class StoryModel:
     def trace(self, title: str, *, seed: int = 0, **options: Any) -> Trace:
         """The story that `generate` writes, with each word's attention, cache and gate."""
         generation, (row,) = self._generation([title], options, seed=seed)
+        if not (self._traits.traceable and isinstance(generation, Generation)):
+            raise UserError(
+                'this model has no cache or gate to trace; load a recurrent one, like "embedded".'
+            )
         return trace_story(self._model, generation, row)
 
     def fill(
@@ -279,16 +299,24 @@ class StoryModel:
 
     def _generation(
         self, titles: Iterable[str], options: dict[str, Any], **counts: Any
-    ) -> tuple[Generation, list[Row]]:
+    ) -> tuple[Generation | LongGeneration, list[Row]]:
         own = options_of(Request).keys() - {"seed", "samples", "fill"}
-        check_options(options, {*own, *_FILL_OPTIONS, "sentences", "mood", "mood_amount"})
+        check_options(
+            options, {*own, *_FILL_OPTIONS, *BRIEF_FIELDS, "sentences", "mood", "mood_amount"}
+        )
+        brief = Brief.of(options)
+        if brief.is_for_a_long_story and self._for_long_stories:
+            return self._for_long_stories()._generation(titles, options, **counts)
+        options = {name: x for name, x in options.items() if name not in BRIEF_FIELDS}
         asked = {name: options.pop(name) for name in own & options.keys()}
         asked["keywords"] = as_keywords(asked.get("keywords", ()))
         mood = options.pop("mood", None)
         amount = mood_amount_of(mood, options.pop("mood_amount", None))
         asked["mood"] = () if mood is None else tuple(self._step(mood, amount).tolist())
-        request = Request(self._description.decoding.changed(**options), **asked, **counts)
-        generation, rows = Generation(self._model, request), rows_of(as_texts("titles", titles))
+        request = Request(
+            self._description.decoding_with(**options), **asked, **counts, brief=brief
+        )
+        generation, rows = generation_for(self._model, request), rows_of(as_texts("titles", titles))
         if notice := generation.check(rows)[1]:
             warnings.warn(notice, stacklevel=3)
         return generation, rows

@@ -37,7 +37,9 @@ def draft_of(values: flags.FlagValues, name: str) -> contextlib.AbstractContextM
 
 
 def define_model(values: flags.FlagValues, use: str, precision: str) -> None:
-    names = "smol-360m, smol-1.7b, embedded, a workdir, an export or hf://OWNER/NAME."
+    names = (
+        "smol-360m, smol-360m-long, smol-1.7b, embedded, a workdir, an export or hf://OWNER/NAME."
+    )
     define_path(values, "model", f"{names} {use}")
     define_path(values, "base", "The folder of its pretrained base, if that is not where it was.")
     flags.DEFINE_enum("precision", None, PRECISIONS, f"Of the weights. {precision}", values)

@@ -1,9 +1,12 @@
-"""usage: storyvae generate [--model=DIR] (--title=TEXT | --titles=FILE) [--out=FILE.jsonl]
+"""usage: storyvae generate (--title=TEXT | --premise=TEXT | --titles=FILE) [--out=FILE.jsonl]
 
 Writes stories, in the order of the titles. With --out they go to a JSON Lines file, and a job that
 was killed resumes when run again. Without it they are printed. A story depends on --seed and its
 title's position, not on --batch_size. A decoding flag that is left out takes the model's own
 setting, which its model.json holds.
+
+--premise, --characters, --words and --outline ask for a long story, which is printed as it is
+written. They and --ban may also be columns of --titles.
 """
 
 import contextlib
@@ -12,7 +15,8 @@ import json
 import logging
 import pathlib
 import socket
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from absl import flags
@@ -20,6 +24,7 @@ from absl import flags
 from storyvae.cli import common
 from storyvae.errors import UserError
 from storyvae.runtime import startup
+from storyvae.spec.brief import FEWEST_WORDS, MOST_WORDS, Brief
 from storyvae.spec.decoding import DECODINGS, Decoding, Request, mood_amount_of, options_of
 from storyvae.storage import files
 from storyvae.version import __version__
@@ -28,6 +33,13 @@ STRAY_ARGUMENT = '--title="Lake fun"'
 _LOG = logging.getLogger(__name__)
 _FEW_STORIES = 4
 _UNVERSIONED_MAX_TOKENS = 31
+_BRIEF_HELP = {
+    "premise": "What a long story is about.",
+    "characters": 'Who is in it, as in "Mara (a lighthouse keeper), Tom".',
+    "words": f"About how long it is, from {FEWEST_WORDS} to {MOST_WORDS}. Default: 300.",
+    "outline": "A sentence for each of its parts, with | between. Default: the model writes one.",
+    "ban": "Words or phrases that no story may hold, with commas between.",
+}
 _DEFAULT_MODEL = pathlib.Path(__file__).parents[1] / "shipped" / "smol-360m" / "model.json"
 
 
@@ -36,11 +48,13 @@ def define_flags(values: flags.FlagValues) -> None:
     common.define_path(
         values, "titles", "Any file that `prepare` reads, or a text file with one title a line."
     )
+    for name, help in _BRIEF_HELP.items():
+        flags.DEFINE_string(name, None, help, values)
     common.define_path(values, "out", "The JSON Lines file to write, local or gs://.")
     flags.DEFINE_bool("overwrite", False, "Replace --out if it exists.", values)
     common.define_model(
         values,
-        "Default: smol-360m.",
+        "Default: smol-360m, or smol-360m-long for a long story.",
         "Default: bfloat16 on an accelerator. On a CPU, int8 if pretrained and else float32.",
     )
     define: dict[Any, Any] = {
@@ -57,7 +71,7 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_string(
         "decoding", None, f"A named setting: {', '.join(DECODINGS)}. Other flags change it.", values
     )
-    defaults = json.loads(_DEFAULT_MODEL.read_bytes())["decoding"]
+    defaults = vars(Decoding(**json.loads(_DEFAULT_MODEL.read_bytes())["decoding"]))
     for name, field in options_of(Decoding).items():
         help = f"{field.metadata['help']} Default: the model's; smol-360m has {defaults[name]}."
         define[field.type](name, None, help, flag_values=values)
@@ -68,54 +82,71 @@ def define_flags(values: flags.FlagValues) -> None:
 
 
 def run(values: flags.FlagValues) -> None:
-    if (values.title is None) == (values.titles is None):
-        raise UserError('give either --title="Lake fun" or --titles=FILE.')
+    brief = Brief.of({name: values[name].value for name in _BRIEF_HELP})
+    if (values.title is None) == (values.titles is None) and not (
+        brief.premise and values.title is None
+    ):
+        raise UserError('give either --title="Lake fun", --premise=TEXT or --titles=FILE.')
     options = {name: x for name in options_of(Decoding) if (x := values[name].value) is not None}
     asked: dict[str, Any] = {name: values[name].value for name in options_of(Request)}
     asked["keywords"], amount = (
         tuple(values.keywords),
         mood_amount_of(values.mood, values.mood_amount),
     )
-    request = Request(batch_size=values.batch_size, **asked)
+    request = Request(batch_size=values.batch_size, brief=brief, **asked)
     if values.model == "embedded" and values.titles is None and values.samples <= _FEW_STORIES:
         startup.compile_quickly()
 
+    import jax
     from tqdm import tqdm
 
     from storyvae.data.readers import Row, read_titles
-    from storyvae.inference.generation import Generation, rows_of
+    from storyvae.inference.briefs import asks_for_a_long_story
+    from storyvae.inference.generation import generation_for, rows_of
     from storyvae.inference.loaded import LoadedModel, read_chosen
-    from storyvae.inference.output import ResumableOutput, titles_digest, unversioned_job
+    from storyvae.inference.output import (
+        ResumableOutput,
+        briefs_digest,
+        titles_digest,
+        unversioned_job,
+    )
     from storyvae.runtime import devices
     from storyvae.storage import checkpoints
     from storyvae.storage.directions import Directions
-    from storyvae.storage.model_folder import DEFAULT_MODEL, NAMED_MODELS, folder_of
+    from storyvae.storage.model_folder import DEFAULT_MODEL, LONG_MODEL, NAMED_MODELS, folder_of
 
     def rows() -> Iterable[Row]:  # Read anew for each pass, so memory does not grow with the file.
         return (
-            rows_of([values.title])
+            rows_of([values.title or ""])
             if values.titles is None
             else read_titles(values.titles, **common.reading(values))
         )
 
     output = None if values.out is None else ResumableOutput(values.out, values.overwrite)
     common.start_jax(values)
-    folder = folder_of(DEFAULT_MODEL if values.model is None else values.model)
+    if (name := values.model) is None:
+        is_long = brief.is_for_a_long_story or any(map(asks_for_a_long_story, rows()))
+        name = LONG_MODEL if is_long else DEFAULT_MODEL
+    folder = folder_of(name)
     description, params, _ = saved = read_chosen(folder, values.base)
     mood = [] if values.mood is None else Directions(folder, params).read(values.mood)
-    decoding = description.decoding.changed(values.decoding, **options)
+    named = {} if values.decoding is None else {"decoding": values.decoding}
+    decoding = description.decoding_with(**named, **options)
     request = dataclasses.replace(request, decoding=decoding, mood=tuple(amount * x for x in mood))
-    generation = Generation(model := LoadedModel.of(saved, values.precision), request)
+    generation = generation_for(model := LoadedModel.of(saved, values.precision), request)
     count, notice = generation.check(rows())
     speaks, total = devices.is_first_host(), count * request.samples
     if notice and speaks:
         _LOG.warning(notice)
 
     if output is None:
-        for batch in generation.batches(rows(), count):
-            for story in batch if speaks else ():
-                text = f"Plan: {', '.join(story.plan)}\n{story}" if story.plan else story
-                print(text if total == 1 else f"{story.title}\n{text}\n", flush=True)
+        streams: Iterator[Iterator[Any]]
+        streams = (iter([x]) for batch in generation.batches(rows(), count) for x in batch)
+        is_watched = total == 1 or (sys.stdout.isatty() and jax.process_count() == 1)
+        if is_watched and description.spec.traits.outlined:
+            streams = generation.streams(rows())
+        for text in (x for stream in streams for x in _printed(stream, titled=total > 1)):
+            print(text * speaks, end="", flush=True)
         return
 
     written_by = {
@@ -126,9 +157,11 @@ def run(values: flags.FlagValues) -> None:
         "precision": "int8" if model.writing.int8 else model.writing.precision,
         "decoding": dataclasses.asdict(decoding),
         **asked | {"mood": values.mood and pathlib.Path(values.mood).name, "mood_amount": amount},
+        "brief": dataclasses.asdict(brief),
     }
     job = {name: written_by[name] for name in ("weights", "base", "precision", "decoding", *asked)}
     job |= {"mood": request.mood, "titles": titles_digest(rows())}
+    job["briefs"] = briefs_digest(rows(), request, not description.spec.traits.outlined)
 
     def is_unversioned(stored: str) -> bool:
         """Such a job was started under other defaults for the precision and `max_tokens`."""
@@ -155,3 +188,14 @@ def run(values: flags.FlagValues) -> None:
         host = f" on {socket.gethostname()}" if has_host else ""
         resumed = f", resuming after {done:,}" if done else ""
         print(f"Wrote {total:,} stories to {values.out}{host}{resumed}.")
+
+
+def _printed(growing: Iterator[Any], titled: bool) -> Iterator[str]:
+    from storyvae.api.stream import StoryStream
+
+    story = (stream := StoryStream(growing)).story
+    yield f"{story.title}\n" * titled
+    yield f"Plan: {', '.join(story.plan)}\n" * bool(story.plan)
+    yield f"Outline: {' | '.join(story.outline)}\n\n" * bool(story.outline)
+    yield from stream
+    yield "\n\n" if titled else "\n"

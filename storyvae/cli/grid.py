@@ -18,7 +18,6 @@ from storyvae.cli.config import chosen, read_config, specs
 from storyvae.cli.experiment import Experiment, find_workdir
 from storyvae.data.corpus import Corpus
 from storyvae.errors import UserError
-from storyvae.spec.decoding import Decoding
 from storyvae.storage.model_folder import Description, read_model
 from storyvae.storage.workdir import Run
 from storyvae.training.loader import DataLoader
@@ -52,7 +51,7 @@ def experiments(values: flags.FlagValues, overrides: Sequence[str]) -> list[Expe
         label, rows = [preset, *changes, *(x[2:] for x in _spelled(writing))], {}
         for more in itertools.product(*decodings):
             varied, _ = _parsed(generate, map(_flag, more))
-            rows[" ".join([*label, *more])] = _in_full(model.decoding, writing | varied)
+            rows[" ".join([*label, *more])] = _in_full(model, writing | varied)
         command = ["train", f"--config={choice}", *rest, *training]
         found[workdir] = Experiment(workdir, run.train.steps, command, rows, _spelled(scoring))
     return [*found.values()]
@@ -66,7 +65,7 @@ def _new_run(
     own = chosen(config, overrides, None)
     source = read_model(init_from, own["model"].get("base")) if init_from else None
     model, run = new_run(config, specs(config, "cpu"), own, corpus, source)
-    DataLoader(*corpus.tokenized("train", model.tokenizer), model, run.train)  # It may refuse them.
+    DataLoader(*corpus.for_model("train", model), model, run.train)  # It may refuse them.
     return model, run
 
 
@@ -94,10 +93,10 @@ def _flag(setting: str) -> str:
     return f"--{setting.removeprefix('decoding.')}" if is_own else f"--config.{setting}"
 
 
-def _in_full(decoding: Decoding, options: dict[str, Any]) -> list[str]:
+def _in_full(model: Description, options: dict[str, Any]) -> list[str]:
     """With every field, since a stored model's own may come from another state of its config."""
-    own = {x: options.pop(x) for x in ("decoding", *vars(decoding)) if x in options}
-    return _spelled(dataclasses.asdict(decoding.changed(**own)) | options)
+    own = {x: options.pop(x) for x in ("decoding", *vars(model.decoding)) if x in options}
+    return _spelled(dataclasses.asdict(model.decoding_with(**own)) | options)
 
 
 def _flags_of(command: ModuleType) -> flags.FlagValues:

@@ -5,7 +5,7 @@ settings that the workdir holds.
 
 presets: cvae_cache, cvae, as2s_cache, as2s, cont_as2s, clm, hierarchical,
          plan_cvae, plan_cvae_direct, plan_and_write, cont_cvae, s2s, plan_cache_cvae,
-         transformer_cvae, transformer_lm
+         transformer_cvae, transformer_lm, transformer_outline
 scales:  tiny (seconds), small (a laptop), paper (an accelerator)
 files:   rocstories (the default), writingprompts; as in --config=writingprompts:clm,small
 
@@ -23,6 +23,7 @@ from absl import flags
 
 from storyvae.cli import common
 from storyvae.runtime import startup
+from storyvae.spec.brief import FEWEST_WORDS, Brief
 from storyvae.types import Params
 
 TAKES_OVERRIDES = True
@@ -92,17 +93,19 @@ def run(values: flags.FlagValues, overrides: list[str]) -> int:
     trainer = Trainer(description, run, execution, corpus, workdir, source, resumes=bool(stored))
 
     def samples(params: Params) -> str:
-        from storyvae.inference.generation import Generation, rows_of
+        from storyvae.inference.generation import generation_for, rows_of
         from storyvae.inference.loaded import LoadedModel
 
         starts = corpus.valid.story_starts[:-1][:_SHOWN_TITLES]
         lines = list(itertools.islice(corpus.text("valid"), starts[-1] + 1))
         titles = [lines[i] for i in starts]
         request = Request(decoding.changed(sentences=min(description.sentences, _SHOWN_SENTENCES)))
-        generation = Generation(LoadedModel(description, params, execution), request)
+        if description.spec.traits.outlined:
+            request = Request(decoding, brief=Brief(words=FEWEST_WORDS))
+        generation = generation_for(LoadedModel(description, params, execution), request)
         shown = []
         for story in itertools.chain(*generation.batches(rows_of(titles), len(titles))):
-            plan = f" [{', '.join(story.plan)}]" if story.plan else ""
+            plan = f" [{', '.join(own)}]" if (own := story.plan or story.outline) else ""
             shown.append(f"  {story.title}{plan}: {story}")
         return "\n".join(shown)
 

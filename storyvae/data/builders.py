@@ -42,7 +42,7 @@ class _Uncompressed(ExampleWriter):
 class Stories(tfds.core.ShardBasedBuilder):
     """Titled stories, from the user's own files."""
 
-    VERSION = tfds.core.Version("2.0.0")
+    VERSION = tfds.core.Version("3.0.0")
     HOMEPAGE: str | None = None
 
     def __init__(self, *, splits: Mapping[str, tuple[int, Iterator[Entry]]], data_dir: str) -> None:
@@ -61,7 +61,7 @@ class Stories(tfds.core.ShardBasedBuilder):
         return (Entry(**example) for example in read_examples(self, split, places))
 
     def _info(self) -> tfds.core.DatasetInfo:
-        texts = {name: tfds.features.Text() for name in ("id", "title", "story", "where")}
+        texts = {name: tfds.features.Text() for name in ("id", "title", "story", "where", "brief")}
         return tfds.core.DatasetInfo(
             builder=self,
             description=self.__doc__,

@@ -15,9 +15,10 @@ from storyvae.text.vocabulary import Vocabulary
 _STORIES_AT_ONCE = 2000
 
 
-def checksums(folder: epath.Path, vocabulary: Vocabulary) -> dict[str, int]:
+def checksums(folder: epath.Path, vocabulary: Vocabulary, has_briefs: bool) -> dict[str, int]:
     """Of each file that `Corpus` reads."""
-    ends = "tokens.npy", "line_starts.npy", "story_starts.npy", "text.txt"
+    ends = ["tokens.npy", "line_starts.npy", "story_starts.npy", "text.txt"]
+    ends += ["briefs.jsonl"] * has_briefs
     names = (f"{split}.{end}" for split in ("train", "valid") for end in ends)
     return {name: files.file_checksum(folder / name) for name in names} | {
         VOCABULARY: vocabulary.checksum

@@ -10,7 +10,8 @@ import numpy as np
 from jaxtyping import Int
 
 from storyvae.data.entries import Entry, Notes
-from storyvae.data.limits import checked_lines, cut_lines
+from storyvae.data.limits import Line, checked_lines, cut_lines
+from storyvae.spec.brief import Brief
 from storyvae.text.vocabulary import WordCounts
 
 CHUNK_CHARACTERS = 1_500_000
@@ -32,6 +33,7 @@ class Tokenized(NamedTuple):
     line_lengths: Int[np.ndarray, " lines"]
     story_lengths: list[int]  # In lines.
     text: bytes  # Each title and sentence as it was typed, on a line of its own.
+    briefs: bytes  # A line of JSON for each story: see `_brief`.
     as_json: bytes  # The lower-cased tokens of the stories, joined by commas.
     digests: list[bytes]  # Of each story's sentences.
     counts: WordCounts  # For training stories only.
@@ -53,7 +55,8 @@ def chunks_of(split: str, entries: Iterable[Entry]) -> Iterator[Chunk]:
 
 def tokenize_chunk(chunk: Chunk, cut: bool) -> Tokenized:
     notes, counts, rows = Notes(), WordCounts.of(), []
-    fitted = [cut_lines(entry, notes) if cut else checked_lines(entry) for entry in chunk.entries]
+    each = (cut_lines(x, notes) if cut else (checked_lines(x), True) for x in chunk.entries)
+    fitted, are_whole = zip(*each, strict=True)
     stories = [[line.words for line in story] for story in fitted]
     lines = list(itertools.chain.from_iterable(stories))
     if chunk.split == "train":
@@ -72,6 +75,7 @@ def tokenize_chunk(chunk: Chunk, cut: bool) -> Tokenized:
         line_lengths=np.fromiter(map(len, lines), np.int16, len(lines)),
         story_lengths=[len(story) for story in stories],
         text="".join(line.text + "\n" for story in fitted for line in story).encode(),
+        briefs="".join(map(_brief, chunk.entries, fitted, are_whole)).encode(),
         as_json=json.dumps(stories, ensure_ascii=False, check_circular=False)[1:-1]
         .lower()
         .encode(),
@@ -80,6 +84,14 @@ def tokenize_chunk(chunk: Chunk, cut: bool) -> Tokenized:
         rows=rows,
         notes=notes,
     )
+
+
+def _brief(entry: Entry, story: list[Line], is_whole: bool) -> str:
+    """What a model with an outline learns from, beside the text."""
+    brief = Brief.from_cells(entry.brief, entry.where, ("characters", "outline"))
+    record = {"characters": brief.characters, "outline": brief.outline, "is_whole": is_whole}
+    record["paragraphs"] = [i for i, line in enumerate(story[1:]) if line.starts_paragraph]
+    return json.dumps(record) + "\n"
 
 
 def _digest(sentences: list[list[str]]) -> bytes:

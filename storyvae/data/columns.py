@@ -3,17 +3,19 @@
 import ast
 import contextlib
 import dataclasses
+import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from storyvae.data.entries import FIRST_SENTENCE, Entry, ReadOptions, one_line, untitled
 from storyvae.errors import UserError
+from storyvae.spec.brief import BRIEF_FIELDS
 from storyvae.storage.migrations import migrate
 
 # Plain names, the best first.
 _IDS = ("storyid", "id", "inputstoryid", "rowid")
-_TITLES = ("storytitle", "title", "prompt")
+_TITLES = ("storytitle", "title", "prompt", "premise")
 _STORIES = ("sentences", "story", "text")
 _ROLES = {"user": "prompt", "human": "prompt", "assistant": "story", "gpt": "story"}
 _SENTENCE = re.compile(r"(?:input)?sentence(\d{1,4})")
@@ -52,6 +54,7 @@ class Columns:
     sentences: Sequence[int]
     endings: Mapping[str, int]
     answer: int | None
+    brief: Mapping[str, int]
     unread: Mapping[int, str]  # With their plain names.
 
     @classmethod
@@ -111,7 +114,8 @@ class Columns:
         id_ = place(*_IDS)
         read = {id_, title, story, answer, *sentences, *endings.values()}
         unread = {i: key for i, key in enumerate(keys) if i not in read}
-        return cls(names, id_, title, story, sentences, endings, answer, unread)
+        brief = {name: keys.index(name) for name in BRIEF_FIELDS if name in keys}
+        return cls(names, id_, title, story, sentences, endings, answer, brief, unread)
 
     def entry(self, cells: Sequence[Any], number: int, where: str, reading: ReadOptions) -> Entry:
         """The story in one row. Without an id, it takes the row's `number`."""
@@ -153,6 +157,8 @@ class Columns:
                 reading.notes.add("empty sentences skipped", where, gaps)
         entry = Entry.of(id_, cell(self.title), story, where)
         entry = entry._replace(has_id=self.id is not None, parts=tuple(parts))
+        entry = entry._replace(brief=_brief({key: cells[i] for key, i in self.brief.items()}))
+        unread = {key: x for key, x in unread.items() if key not in ("characters", "outline")}
         if reading.count:
             entry = _as_written(entry, unread)
         for i, key in self.unread.items():
@@ -167,6 +173,12 @@ def _listed(cell: Any) -> list[Any] | None:
         with contextlib.suppress(SyntaxError, ValueError):
             return [ast.literal_eval(string) for string in re.findall(_STRING, cell)]
     return cell if isinstance(cell, list) else None
+
+
+def _brief(cells: Mapping[str, Any]) -> str:
+    """They are checked when they are used, as other tables have columns of these names too."""
+    own = {name: _listed(x) or x for name, x in cells.items() if x and x == x and str(x).strip()}
+    return json.dumps(own, default=str) if own else ""
 
 
 def _as_written(entry: Entry, fields: dict[str, Any]) -> Entry:

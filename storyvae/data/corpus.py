@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import itertools
+import json
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -12,8 +13,10 @@ from etils import epath
 from jaxtyping import Int
 
 from storyvae.data.checksums import checksums, fingerprint
+from storyvae.data.outlined import training_lines
 from storyvae.errors import UserError
 from storyvae.storage import files
+from storyvae.storage.model_folder import Description
 from storyvae.storage.records import check_unchanged, read_record, read_vocabulary
 from storyvae.text.display import detokenize
 from storyvae.text.tokenizers.interface import Tokenizer
@@ -68,7 +71,8 @@ class Corpus:
     valid: Split
     fingerprint: str
     text_folder: epath.Path | None  # Format 1 kept no text.
-    _subwords: dict[tuple[str, Tokenizer], Split] = dataclasses.field(default_factory=dict)
+    has_briefs: bool  # Formats 1 and 2 kept no paragraphs, characters or outlines.
+    _subwords: dict[tuple[str, Tokenizer, bool], Split] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def open(cls, path: str) -> "Corpus":
@@ -80,7 +84,7 @@ class Corpus:
             )
         record, vocabulary = read_record(folder / "corpus.json", "corpus"), read_vocabulary(folder)
         if "checksums" in record:
-            for name, checksum in checksums(folder, vocabulary).items():
+            for name, checksum in checksums(folder, vocabulary, record["has_briefs"]).items():
                 check_unchanged(record, folder / name, checksum)
         try:
             train, valid = (
@@ -104,7 +108,9 @@ class Corpus:
         if not is_whole:
             raise UserError(f"{path} holds a damaged array or vocabulary; prepare it again.")
         text_folder = folder if record["has_text"] else None
-        return cls(vocabulary, train, valid, record["fingerprint"], text_folder)
+        return cls(
+            vocabulary, train, valid, record["fingerprint"], text_folder, record["has_briefs"]
+        )
 
     def text(self, name: str) -> Iterator[str]:
         """Each line of a split as it was typed, or else as its words spell it."""
@@ -118,28 +124,55 @@ class Corpus:
             for start, end in itertools.pairwise(starts):
                 yield detokenize(self.vocabulary.decode(tokens[start:end].tolist()))
 
-    def text_fingerprint(self, tokenizer: Tokenizer) -> str:
+    def text_fingerprint(self, tokenizer: Tokenizer, outlined: bool = False) -> str:
         """Empty for a tokenizer of words, which reads no more than `fingerprint` covers."""
         if tokenizer.vocabulary:
             return ""
         digest = hashlib.sha256()
-        for line in itertools.chain(self.text("train"), self.text("valid")):
+        lines = itertools.chain(self.text("train"), self.text("valid"))
+        if outlined:
+            lines = itertools.chain(*self._laid_out("train"), *self._laid_out("valid"))
+        for line in lines:
             digest.update(f"{line}\n".encode())
         return digest.hexdigest()[:16]
 
-    def tokenized(self, name: str, tokenizer: Tokenizer) -> tuple[Split, Int[np.ndarray, " ids"]]:
+    def for_model(self, name: str, model: Description) -> tuple[Split, Int[np.ndarray, " ids"]]:
+        return self.tokenized(name, model.tokenizer, model.spec.traits.outlined)
+
+    def tokenized(
+        self, name: str, tokenizer: Tokenizer, outlined: bool = False
+    ) -> tuple[Split, Int[np.ndarray, " ids"]]:
         """A split, and the tokenizer's id for each of its own. Words are not tokenised again."""
         split = getattr(self, name)
         if tokenizer.vocabulary:
             known = tokenizer.vocabulary.encode(self.vocabulary.words[len(SPECIALS) :])[:-1]
             return split, np.array([*range(len(SPECIALS)), *known], np.int32)
-        if (name, tokenizer) not in self._subwords:
-            lines = [np.array(tokenizer.encode(line), np.int32) for line in self.text(name)]
-            if len(lines) != len(split.line_starts) - 1:
+        if (key := (name, tokenizer, outlined)) not in self._subwords:
+            lines, starts = self.text(name), split.story_starts
+            if outlined:
+                stories = self._laid_out(name)
+                lines, starts = itertools.chain(*stories), np.cumsum([0, *map(len, stories)])
+            ids = [np.array(tokenizer.encode(line), np.int32) for line in lines]
+            if len(ids) != starts[-1]:
                 raise UserError(f"{self.text_folder} holds damaged text; prepare it again.")
-            arrays = np.concatenate(lines), np.cumsum([0, *map(len, lines)]), split.story_starts
-            self._subwords[name, tokenizer] = Split(*arrays)
-        return self._subwords[name, tokenizer], np.arange(len(tokenizer.tokens), dtype=np.int32)
+            self._subwords[key] = Split(np.concatenate(ids), np.cumsum([0, *map(len, ids)]), starts)
+        return self._subwords[key], np.arange(len(tokenizer.tokens), dtype=np.int32)
+
+    def _laid_out(self, name: str) -> list[list[str]]:
+        """For a model with an outline. A story that was cut would teach it to stop midway."""
+        if not (self.text_folder and self.has_briefs):
+            raise UserError(
+                "this data was prepared without its paragraphs, which a model with an outline "
+                "needs; run `storyvae prepare` again."
+            )
+        text, sizes = self.text(name), np.diff(getattr(self, name).story_starts)
+        briefs = map(
+            json.loads, (self.text_folder / f"{name}.briefs.jsonl").read_text().splitlines()
+        )
+        pairs = zip(([*itertools.islice(text, size)] for size in sizes), briefs, strict=True)
+        if not (stories := [training_lines(*x, **own) for x, own in pairs if own.pop("is_whole")]):
+            raise UserError(f"every story of {name} was cut short; give it some whole ones.")
+        return stories
 
 
 @functools.lru_cache(maxsize=4)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from storyvae.errors import UserError
 from storyvae.text.markup import REDDIT_TAGS, mended
-from storyvae.text.sentences import spaced, split_sentences
+from storyvae.text.sentences import spaced, split_paragraphs
 
 FIRST_SENTENCE = "first_sentence"  # As a title column: the story has no title but its opening.
 
@@ -53,6 +53,7 @@ class Entry(NamedTuple):
     parts: tuple[str, ...] = ()  # Of a story that came as a list, which may be one of samples.
     sample: int = 0
     plan: tuple[str, ...] = ()
+    brief: str = ""  # Its cells that belong to a `Brief`, as a JSON object.
 
     @classmethod
     def of(cls, id_: str, title: str, story: str | Iterable[str], where: str) -> "Entry":
@@ -62,10 +63,14 @@ class Entry(NamedTuple):
         return cls(id_, title, "\n".join(map(one_line, story)), True, where)
 
     def sentences(self) -> list[str]:
+        return [sentence for paragraph in self.paragraphs() for sentence in paragraph]
+
+    def paragraphs(self) -> list[list[str]]:
         if self.is_split:
-            return list(filter(has_words, self.story.split("\n")))
-        text = mended(self.story.replace("<newline>", "\n"))
-        return list(filter(has_words, split_sentences(spaced(text))))
+            found = [self.story.split("\n")]
+        else:
+            found = split_paragraphs(spaced(mended(self.story.replace("<newline>", "\n"))))
+        return [kept for paragraph in found if (kept := [*filter(has_words, paragraph)])]
 
     def has_story(self) -> bool:
         return has_words(self.story if self.is_split else self.story.replace("<newline>", ""))

@@ -18,6 +18,7 @@ class Line(NamedTuple):
 
     text: str
     words: list[str]
+    starts_paragraph: bool = False
 
 
 def checked_words(text: str, what: str, fix: str = "shorten it") -> list[str]:
@@ -37,8 +38,9 @@ def checked_lines(entry: Entry) -> list[Line]:
     fix = f"shorten it, or pass --cut to keep its first {CUT_LINE_TOKENS} tokens"
     lines = [Line(entry.title, checked_words(entry.title, f"{entry.where}: the title", fix))]
     fix, tokens = "shorten it, or pass --cut to break it into several", 0
-    for number, text in enumerate(entry.sentences(), 1):
-        lines.append(Line(text, checked_words(text, f"{entry.where}: sentence {number}", fix)))
+    for number, (text, is_first) in enumerate(_sentences(entry), 1):
+        words = checked_words(text, f"{entry.where}: sentence {number}", fix)
+        lines.append(Line(text, words, is_first))
         tokens += len(lines[-1].words)
         if tokens > MAX_STORY_TOKENS:
             raise UserError(
@@ -56,22 +58,27 @@ def looks_too_long(entry: Entry) -> bool:
     )
 
 
-def cut_lines(entry: Entry, notes: Notes) -> list[Line]:
-    """The start of the title, and as many whole lines of the story as fit."""
+def cut_lines(entry: Entry, notes: Notes) -> tuple[list[Line], bool]:
+    """The start of the title, as many whole lines of the story as fit, and whether that is all."""
     title, *rest = _broken(entry.title)
     if rest:
         notes.add(f"titles cut to {CUT_LINE_TOKENS} tokens", entry.where)
     lines, tokens = [title], 0
-    for sentence in entry.sentences():
+    for sentence, is_first in _sentences(entry):
         for part, line in enumerate(_broken(sentence)):
             tokens += len(line.words)
             if tokens > MAX_STORY_TOKENS:
                 notes.add(f"stories cut to {MAX_STORY_TOKENS:,} tokens", entry.where)
-                return lines
+                return lines, False
             if part == 1:
                 notes.add(f"sentences broken into lines of {CUT_LINE_TOKENS} tokens", entry.where)
-            lines.append(line)
-    return lines
+            lines.append(line._replace(starts_paragraph=is_first and not part))
+    return lines, True
+
+
+def _sentences(entry: Entry) -> Iterator[tuple[str, bool]]:
+    """Each with whether it starts a paragraph."""
+    return ((x, not i) for paragraph in entry.paragraphs() for i, x in enumerate(paragraph))
 
 
 def _broken(text: str) -> Iterator[Line]:

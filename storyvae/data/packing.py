@@ -44,8 +44,9 @@ class SplitWriter:
         self._hash.update((b", " if self.digests else b"[") + chunk.as_json)
         with open(self._tokens, "ab") as draft:
             draft.write(numbering.ids(chunk.words)[chunk.tokens].tobytes())
-        with open(self._path("text.txt"), "ab") as text:
-            text.write(chunk.text)
+        for name, content in ("text.txt", chunk.text), ("briefs.jsonl", chunk.briefs):
+            with open(self._path(name), "ab") as file:
+                file.write(content)
         self._line_lengths.append(chunk.line_lengths)
         self._story_lengths += chunk.story_lengths
         self._table.add(chunk.rows)

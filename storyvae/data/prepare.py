@@ -87,7 +87,8 @@ def prepare(
                 for what, (count, where) in reading.notes.items()
             ],
         }
-        stored = {"has_text": True, "checksums": checksums(folder, vocabulary)}
+        stored: dict[str, Any] = {"has_text": True, "has_briefs": True}
+        stored["checksums"] = checksums(folder, vocabulary, has_briefs=True)
         write_record(folder / "corpus.json", "corpus", **record, **stored)
     return record
 

@@ -29,6 +29,7 @@ class Row(NamedTuple):
     title: str
     sentences: tuple[str, ...]
     where: str  # For messages.
+    brief: str = ""  # As in `Entry`.
 
 
 def read_stories(
@@ -55,7 +56,7 @@ def read_titles(
 ) -> Iterator[Row]:
     """The titles in any file of stories, with the same ids, or in a list with one a line."""
     reading = ReadOptions(encoding, title_column, story_column, titles_only=True)
-    return (Row(entry.id, entry.title, (), entry.where) for entry in read_entries(path, reading))
+    return (Row(x.id, x.title, (), x.where, x.brief) for x in read_entries(path, reading))
 
 
 def read_entries(path: str, reading: ReadOptions, limit: int = MAX_CHARACTERS) -> Iterator[Entry]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import html
+import itertools
 import json
 import re
 from collections.abc import Iterable
@@ -24,13 +25,16 @@ class Story:
     sentences: tuple[str, ...]
     sample: int = 0  # Which of a title's stories this is, from 0.
     plan: tuple[str, ...] = ()  # A keyword for each sentence, if the model plans.
+    outline: tuple[str, ...] = ()  # A sentence for each part of a long story.
+    paragraphs: tuple[int, ...] = ()  # The sentences that start one, after the first.
 
     def __post_init__(self) -> None:
-        for name in ("sentences", "plan"):
+        object.__setattr__(self, "paragraphs", tuple(self.paragraphs))
+        for name in ("sentences", "plan", "outline"):
             if isinstance(texts := getattr(self, name), str) or not isinstance(texts, Iterable):
                 raise UserError(f"a story's {name} must be a list; or use Story.from_text.")
             object.__setattr__(self, name, tuple(GAP if x is None else x for x in texts))
-        for text in (self.title, *self.sentences, *self.plan):
+        for text in (self.title, *self.sentences, *self.plan, *self.outline):
             if not isinstance(text, str):
                 raise UserError(f"a story holds {text!r:.40}; give text.")
 
@@ -41,7 +45,12 @@ class Story:
 
     @property
     def story(self) -> str:
-        return " ".join(self.sentences)
+        return "".join(self.pieces())
+
+    def pieces(self) -> list[str]:
+        """Each sentence, after the space or the blank line that comes before it."""
+        gaps = ("\n\n" if i in self.paragraphs else " " * (i > 0) for i in itertools.count())
+        return [gap + sentence for gap, sentence in zip(gaps, self.sentences, strict=False)]
 
     def __str__(self) -> str:
         return self.story
@@ -52,10 +61,14 @@ class Story:
         lines = "".join(
             f"<li>{html.escape(sentence)}{next(keywords, '')}</li>" for sentence in self.sentences
         )
+        body = f'<ol start="0" style="margin:.2em 0">{lines}</ol>'
+        if self.outline or self.paragraphs:
+            points = "".join(f"<li>{html.escape(point)}</li>" for point in self.outline)
+            body = f'<ol style="opacity:.6">{points}</ol>'
+            body += "".join(f"<p>{html.escape(x)}</p>" for x in self.story.split("\n\n"))
         return (
             '<div class="tex2jax_ignore mathjax_ignore" style="max-width:45em">'
-            f"<b>{html.escape(self.title)}</b>"
-            f'<ol start="0" style="margin:.2em 0">{lines}</ol></div>'
+            f"<b>{html.escape(self.title)}</b>{body}</div>"
         )
 
 

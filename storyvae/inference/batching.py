@@ -25,6 +25,11 @@ def line_width(stories: Iterable[EncodedStory], least: int = _WIDTH_STEP) -> int
     return least if longest <= least else -(-longest // _WIDTH_STEP) * _WIDTH_STEP
 
 
+def room() -> int:
+    """How many of a CPU's batches the devices take. A T4 then holds every shipped model."""
+    return 1 if jax.default_backend() == "cpu" else 3 * jax.device_count()
+
+
 def rows_that_fit(tokens: int, sentences: int, width: int = _WIDTH_STEP) -> int:
     return min(_MOST_ROWS, tokens // (sentences * width))
 

@@ -9,17 +9,21 @@ from storyvae.data.readers import Row
 from storyvae.data.stories import GAP, Story, split_at_gaps
 from storyvae.errors import UserError
 from storyvae.inference import writer
+from storyvae.inference.briefs import asks_for_a_long_story, brief_of
 from storyvae.inference.encoding import EncodedStory
 from storyvae.inference.loaded import LoadedModel
+from storyvae.inference.long_generation import LongGeneration
 from storyvae.inference.token_sampler import TokenSampler
 from storyvae.inference.writer import Prompt
 from storyvae.spec.checks import MAX_SENTENCES
 from storyvae.spec.decoding import Request
+from storyvae.storage.model_folder import LONG_MODEL
 from storyvae.text.sentences import split_sentences
 
 # The share of a mood in each of the last sentences. A whole one is for `move`, which must outweigh
 # the words that are already there.
 _MOOD_RAMP = 0.2, 0.4, 0.6
+_BAN = ("ban",)
 
 
 class Generation:
@@ -28,6 +32,11 @@ class Generation:
     def __init__(self, model: LoadedModel, request: Request) -> None:
         self._model, self._request, description = model, request, model.description
         traits, decoding = description.spec.traits, request.decoding
+        if request.brief.is_for_a_long_story:
+            raise UserError(
+                "premise, characters, words and outline need a model with an outline; name "
+                f"{LONG_MODEL}, or leave them out."
+            )
         self._keywords = [model.encode.keyword(word) for word in request.keywords]
         if not request.plan and (self._keywords or (traits.has_plan and not traits.plan_inline)):
             raise UserError(
@@ -52,7 +61,10 @@ class Generation:
         """Refuses a bad title. Returns the count, and a notice of any unknown words."""
         unknown_in, count, affected = self._model.description.tokenizer.unknown, 0, 0
         examples: dict[str, None] = {}
+        unread = False
         for row in rows:
+            brief_of(row, self._request, _BAN)
+            unread |= asks_for_a_long_story(row)
             self._model.encode.line(
                 row.title, f"{row.where}: the title" if row.where else "the title"
             )
@@ -69,6 +81,8 @@ class Generation:
         if given := dict.fromkeys(word for x in self._texts if x != GAP for word in unknown_in(x)):
             words = ", ".join(map(repr, [*given][:5]))
             notices.append(f"the model cannot write {words} again, as it does not know the word")
+        if unread:
+            notices.append(f"only {LONG_MODEL} and its kind read characters, words and outlines")
         return count, "; ".join(notices) + "." if notices else None
 
     def batches(self, rows: Iterable[Row], count: int, skip: int = 0) -> Iterator[list[Story]]:
@@ -88,13 +102,19 @@ class Generation:
             yield [self.story(written, *next(answered)) for written in batch][skip:]
             skip = 0
 
+    def streams(self, rows: Iterable[Row]) -> Iterator[Iterator[Story]]:
+        """A short story comes whole, as it is the best of its drafts."""
+        rows = list(rows)
+        return (iter([story]) for batch in self.batches(rows, len(rows)) for story in batch)
+
     def prompt(self, row: Row, number: int, sample: int) -> Prompt:
         request, texts = self._request, self._texts_of(row, number, sample)
         ramp = np.pad(_MOOD_RAMP, (len(texts), 0))[-len(texts) :]
         if self.sampler.ends_by_itself:
             ramp[:] = _MOOD_RAMP[0]  # Any sentence may be among the last.
         shifts = np.outer(ramp, request.mood) if request.mood else None
-        return Prompt(self._given(row.title, texts), request.seed, number, sample, shifts=shifts)
+        given, ban = self._given(row.title, texts), brief_of(row, request, _BAN).ban
+        return Prompt(given, request.seed, number, sample, shifts=shifts, ban=ban)
 
     def story(self, written: EncodedStory, row: Row, number: int, sample: int) -> Story:
         """With the given sentences as they were typed. A plan that was not written is read."""
@@ -142,6 +162,12 @@ class Generation:
                 f"{count}; set sentences to {needed} or more."
             )
         return [*opening, *[GAP] * (count - len(opening + ending)), *ending]
+
+
+def generation_for(model: LoadedModel, request: Request) -> Generation | LongGeneration:
+    return (LongGeneration if model.description.spec.traits.outlined else Generation)(
+        model, request
+    )
 
 
 def rows_of(titles: Sequence[str]) -> list[Row]:

@@ -16,6 +16,8 @@ from storyvae.spec.execution import PRECISIONS, Execution
 from storyvae.storage.model_folder import DEFAULT_MODEL, Description, SavedModel, read_model
 from storyvae.types import Params, PyTree
 
+_LONG_KV_BLOCKS = 4  # A long story reads so many times the positions at once.
+
 
 class Placed(NamedTuple):
     """A network, with its weights on every local device."""
@@ -26,6 +28,13 @@ class Placed(NamedTuple):
     def run(self, function: Callable[..., PyTree], shared: PyTree, rows: PyTree) -> PyTree:
         """Dispatches `function(network, params, shared, rows)`, with the rows dealt to devices."""
         return devices.sharded(function, self.network)((self.params, shared), devices.deal(rows))
+
+    def advance(
+        self, function: Callable[..., PyTree], shared: PyTree, rows: PyTree, carry: PyTree
+    ) -> PyTree:
+        """The same with a last argument that an earlier call returned, and that is used up."""
+        compiled = devices.sharded(function, self.network, carries=True)
+        return compiled((self.params, shared), devices.deal(rows), carry)
 
 
 class LoadedModel:
@@ -53,9 +62,9 @@ class LoadedModel:
             raise UserError("only a pretrained base is rounded to int8; leave out precision.")
 
         def execution(name: str) -> Execution:
-            if name == "int8":
-                return dataclasses.replace(Execution.for_platform(platform), int8=True)
-            return Execution.for_platform(platform, name)
+            own = Execution.for_platform(platform, "float32" if name == "int8" else name)
+            block = own.kv_block * (_LONG_KV_BLOCKS if spec.traits.outlined else 1)
+            return dataclasses.replace(own, int8=name == "int8", kv_block=block)
 
         names = (precision, precision) if precision else _default_precisions(spec, platform)
         return cls(saved.description, saved.params, *map(execution, names))

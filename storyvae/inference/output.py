@@ -13,6 +13,8 @@ from etils import epath
 from storyvae.data.readers import Row
 from storyvae.data.stories import Story, to_line
 from storyvae.errors import UserError
+from storyvae.inference.briefs import brief_of
+from storyvae.spec.brief import Brief
 from storyvae.spec.decoding import Request
 from storyvae.storage import files
 from storyvae.storage.migrations import Record
@@ -74,6 +76,16 @@ class ResumableOutput:
         files.check_new_file("--out", self._out, self._overwrite)
 
 
+def briefs_digest(rows: Iterable[Row], request: Request, only_bans: bool) -> str:
+    """Of what the model reads of each story's brief. It is empty if there is nothing."""
+    digest, has_any = hashlib.sha256(), False
+    for row in rows:
+        brief = brief_of(row, request, ("ban",) if only_bans else None)
+        digest.update(repr(brief).encode())
+        has_any |= brief != Brief()
+    return digest.hexdigest() * has_any
+
+
 def titles_digest(rows: Iterable[Row], start: str = "") -> str:
     digest = hashlib.sha256(start.encode())
     for row in rows:
@@ -85,6 +97,8 @@ def unversioned_job(request: Request, precision: str, weights: int, rows: Iterab
     """A job file with no version holds only this digest, which left out the later defaults."""
     text = repr(dataclasses.replace(request, batch_size=1))
     for default in (
+        f"brief={Brief()!r}",
+        "dry=0.0",
         "always_plan=True",
         "first_temperature=0.0",
         "best_of=1",

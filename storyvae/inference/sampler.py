@@ -12,8 +12,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int, Key, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, Key, PRNGKeyArray
 
+from storyvae.inference.bans import Bans
 from storyvae.inference.sentence import Decoder, SamplingState, SentenceConstraints, write_sentence
 from storyvae.inference.token_sampler import TokenSampler, fold_in
 from storyvae.models.batch import StoryBatch, with_eos, without_eos
@@ -34,6 +35,10 @@ class Prompts(NamedTuple):
     plan: Int[Array, "B S K"]  # Likewise for keywords.
     latents: Float[Array, "B S Z"] | None = None  # And for z, whose gaps are NaN.
     shifts: Float[Array, "B S Z"] | None = None  # Added to each z.
+    bans: Bans | None = None
+
+    def keys(self, sentence: Int[Array, ""] | int) -> Key[Array, " B"]:
+        return sentence_keys(self.titles, self.rng_indices, sentence)
 
 
 class Samples(NamedTuple):
@@ -55,22 +60,28 @@ class _Carry(NamedTuple):
     written: Samples
 
 
-def sentence_keys(prompts: Prompts, sentence: Int[Array, ""] | int) -> Key[Array, " B"]:
-    def key(rng_index: Array, title: Array) -> PRNGKeyArray:
+def sentence_keys(
+    titles: ArrayLike, rng_indices: ArrayLike, sentence: ArrayLike
+) -> Key[Array, " B"]:
+    def key(title: Array, rng_index: Array, sentence: Array) -> PRNGKeyArray:
         hashed = (title * 1_000_003 ** jnp.arange(len(title))).sum()  # It wraps around.
         numbers = hashed, rng_index[1], rng_index[2], sentence
         return functools.reduce(jax.random.fold_in, numbers, jax.random.key(rng_index[0]))
 
-    return jax.vmap(key)(prompts.rng_indices, prompts.titles)
+    titles, rng_indices = jnp.asarray(titles), jnp.asarray(rng_indices)
+    return jax.vmap(key)(titles, rng_indices, jnp.broadcast_to(sentence, len(titles)))
+
+
+def drawn_latent(keys: Key[Array, " B"], size: int, temperature: float) -> LatentInput:
+    keys = fold_in(keys, _LATENT)
+    return LatentInput(temperature * jax.vmap(lambda x: jax.random.normal(x, (size,)))(keys), keys)
 
 
 def latent_input(
     prompts: Prompts, index: Array | int, size: int, temperature: float
 ) -> LatentInput:
-    keys = fold_in(sentence_keys(prompts, index), _LATENT)
-    noise = temperature * jax.vmap(lambda key: jax.random.normal(key, (size,)))(keys)
-    given = jax.tree.map(lambda x: x[:, index], (prompts.latents, prompts.shifts))
-    return LatentInput(noise, keys, *given)
+    given, shift = jax.tree.map(lambda x: x[:, index], (prompts.latents, prompts.shifts))
+    return drawn_latent(prompts.keys(index), size, temperature)._replace(given=given, shift=shift)
 
 
 def write_stories(
@@ -102,7 +113,7 @@ def write_stories(
     def plan_ahead(written: Samples) -> Samples:
         given, limit = jnp.pad(prompts.plan[..., 0], ((0, 0), (0, 1))), (~ends).sum(1)
         shortest = jnp.where(sampler.ends_by_itself, fewest, limit)
-        constraints = SentenceConstraints((), sentence_keys(prompts, 0), given, limit, shortest)
+        constraints = SentenceConstraints((), prompts.keys(0), given, limit, shortest)
         start = SamplingState.start(bound().begin_plan(prompts.titles), BOS, given, given)
         planner = Decoder(
             lambda state, token, _: bound().plan_step(state, token), [rows], per_check
@@ -134,8 +145,8 @@ def write_stories(
         given = prompts.lines[:, index]
         lengths = jnp.full(rows, sampler.max_tokens), jnp.full(rows, sampler.min_tokens)
         may_end = jnp.full(rows, sampler.ends_by_itself & (index > 0))
-        keys = sentence_keys(prompts, index)
-        constraints = SentenceConstraints(context, keys, given, *lengths, may_end)
+        constraints = SentenceConstraints(context, prompts.keys(index), given, *lengths, may_end)
+        constraints = constraints._replace(bans=prompts.bans)
         if traits.plan_inline and sampler.plan:
             now = plan_inline(now, index, constraints)
             constraints = constraints._replace(keyword=without_eos(prompts.plan[:, index]))

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, Key
 
+from storyvae.inference.bans import Bans
 from storyvae.inference.logit_bias import toward_keyword
 from storyvae.inference.token_sampler import TokenSampler, fold_in
 from storyvae.models.batch import without_eos
@@ -34,6 +35,7 @@ class SentenceConstraints(NamedTuple):
     shortest: Int[Array, " B"]
     may_be_empty: Bool[Array, " B"] | None = None  # An empty sentence ends the story.
     keyword: Int[Array, "B K"] | None = None  # One that was asked for, or padding.
+    bans: Bans | None = None
 
 
 class SamplingState(NamedTuple):
@@ -126,7 +128,7 @@ def _repeat(
 def _write_word(
     decoder: Decoder, sampler: TokenSampler, constraints: SentenceConstraints, now: SamplingState
 ) -> SamplingState:
-    now, logits, scores = _step(decoder, constraints, now)
+    now, logits, scores = _step(decoder, sampler, constraints, now)
     keys, forced = fold_in(constraints.keys, now.length + 1), _forced(constraints, now)
     may_end = _may_end(constraints, now)
     if sampler.coupled:
@@ -137,13 +139,15 @@ def _write_word(
 
 
 def _step(
-    decoder: Decoder, constraints: SentenceConstraints, now: SamplingState
+    decoder: Decoder, sampler: TokenSampler, constraints: SentenceConstraints, now: SamplingState
 ) -> tuple[SamplingState, Float[Array, "B V"], Float[Array, "B V"]]:
     """With the logits to choose from, and the model's own log-probabilities."""
     state, logits = decoder.step(now.state, now.word, constraints.context)
     scores = jax.nn.log_softmax(logits)
     if constraints.keyword is not None:
         logits = toward_keyword(logits, constraints.keyword, now.line)
+    if constraints.bans:
+        logits = sampler.without(constraints.bans, logits, now.story_words, now.length == 0)
     return now._replace(state=state), logits, scores
 
 
@@ -192,7 +196,7 @@ def _search(
 
     def grow(carry: tuple[Array, SamplingState]) -> tuple[Array, SamplingState]:
         totals, now = carry
-        now, logits, scores = _step(decoder, constraints, now)
+        now, logits, scores = _step(decoder, sampler, constraints, now)
         ids, forced = jnp.arange(logits.shape[1]), _forced(constraints, now)
         # No sentence could beat an empty one, so the story ends only as a greedy one would.
         preferred = logits[:, EOS:].argmax(1) + EOS

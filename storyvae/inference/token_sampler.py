@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int, Key
+from jaxtyping import Array, Bool, Float, Int, Key, UInt8
 
+from storyvae.inference.bans import Bans, letters_of
 from storyvae.inference.logit_bias import LogitBias
-from storyvae.nn.softmax import NEVER
+from storyvae.inference.repetition import as_words, block_repeats, dry_penalties, keeping_word_ends
 from storyvae.spec.decoding import Decoding
 from storyvae.text.keywords import is_word
 from storyvae.text.tokenizers.interface import Tokenizer
@@ -29,6 +30,7 @@ class TokenSampler:
     plan_temperature: float | None
     first_temperature: float | None  # None: as `temperature`.
     top_p: float | None
+    dry: float | None
     latent_temperature: float
     min_tokens: int
     max_tokens: int
@@ -43,6 +45,7 @@ class TokenSampler:
     plan: bool = struct.field(pytree_node=False)
     coupled: bool = struct.field(pytree_node=False, default=False)  # See `counterfactual`.
     allowed: Bool[np.ndarray, " V"] | None = None
+    letters: UInt8[np.ndarray, "V L"] | None = None
 
     @classmethod
     @functools.lru_cache(maxsize=16)
@@ -55,6 +58,7 @@ class TokenSampler:
             plan_temperature=float(d.plan_temperature) or None,
             first_temperature=float(d.first_temperature) or None,
             top_p=float(d.top_p) if d.top_p < 1 else None,
+            dry=float(d.dry) or None,
             latent_temperature=float(d.latent_temperature),
             min_tokens=d.min_tokens,
             max_tokens=d.max_tokens,
@@ -111,21 +115,39 @@ class TokenSampler:
         changes: dict[str, Any] = {"temperature": self.plan_temperature, "first_temperature": None}
         changes |= {"top_p": None, "top_k": 0, "beam_size": 1, "coupled": False, "block_ngrams": 1}
         bias = self.bias and self.bias.for_keywords()
-        return dataclasses.replace(self, **changes, bias=bias, allowed=self.is_word)
+        return dataclasses.replace(self, **changes, dry=None, bias=bias, allowed=self.is_word)
 
     def restrict(
         self, logits: Float[Array, "B V"], story: Int[Array, "B W"], may_end: Bool[Array, " B"]
     ) -> Float[Array, "B V"]:
         logits = _words_only(logits, may_end)
         logits = logits if self.allowed is None else jnp.where(self.allowed, logits, -jnp.inf)
-        if not self.block_ngrams:
+        if not self.block_ngrams and self.dry is None:
             return logits
-        is_word = jnp.asarray(self.is_word)
+        is_word, lowered = jnp.asarray(self.is_word), logits
+        starts = None if self.starts_word is None else jnp.asarray(self.starts_word)
+        if self.dry is not None:
+            lowered -= dry_penalties(
+                story, is_word if starts is None else is_word & starts, self.dry
+            )
+        if self.block_ngrams:
+            words = (story, story) if starts is None else as_words(story, starts)
+            lowered = block_repeats(lowered, *words, is_word, self.block_ngrams)
+        return lowered if starts is None else keeping_word_ends(logits, lowered, starts)
+
+    def with_letters(self, tokenizer: Tokenizer) -> "TokenSampler":
+        """Able to apply `Bans`."""
+        return dataclasses.replace(self, letters=letters_of(tokenizer))
+
+    def without(
+        self, bans: Bans, logits: Float[Array, "B V"], story: Int[Array, "B W"], is_first: Array
+    ) -> Float[Array, "B V"]:
+        """A sentence's first token must start a word, as it is shown after a space."""
+        lowered = jnp.where(bans.banned(story, jnp.asarray(self.letters)), -jnp.inf, logits)
         if self.starts_word is None:
-            return _block_repeats(logits, story, story, is_word, self.block_ngrams)
-        return _block_repeated_words(
-            logits, story, jnp.asarray(self.starts_word), is_word, self.block_ngrams
-        )
+            return lowered
+        lowered = keeping_word_ends(logits, lowered, starts := jnp.asarray(self.starts_word))
+        return jnp.where(is_first[:, None] & ~starts, -jnp.inf, lowered)
 
 
 def fold_in(keys: Key[Array, " B"], numbers: Int[Array, " B"] | int) -> Key[Array, " B"]:
@@ -163,46 +185,6 @@ def _draw(logits: Float[Array, "B V"], keys: Key[Array, " B"]) -> Int[Array, " B
     blocks, draw = logits.reshape(len(logits), -1, _BLOCK), jax.vmap(jax.random.categorical)
     block = draw(keys, jnp.log(jnp.exp(blocks).sum(2)))
     return block * _BLOCK + draw(fold_in(keys, 2), blocks[jnp.arange(len(blocks)), block])
-
-
-def _block_repeats(
-    logits: Float[Array, "B V"],
-    words: Int[Array, "B W"],
-    firsts: Int[Array, "B W"],
-    is_word: Bool[Array, " V"],
-    n: int,
-) -> Float[Array, "B V"]:
-    """Bans the first token of each word that would complete an n-gram that `words` holds.
-
-    Punctuation is never banned, or a sentence would lose its stop.
-    """
-    repeats, length = is_word[firsts], (firsts != PAD).sum(1, keepdims=True)
-    for back in range(1, n):
-        recent = jnp.take_along_axis(words, jnp.maximum(length - back, 0), 1)
-        repeats &= jnp.pad(words, ((0, 0), (back, 0)))[:, :-back] == recent
-    return logits.at[jnp.arange(len(words))[:, None], jnp.where(repeats, firsts, PAD)].set(-jnp.inf)
-
-
-def _block_repeated_words(
-    logits: Float[Array, "B V"],
-    story: Int[Array, "B W"],
-    starts_word: Bool[Array, " V"],
-    is_word: Bool[Array, " V"],
-    n: int,
-) -> Float[Array, "B V"]:
-    """The same where a word may have several tokens, and with no misspelling as the price.
-
-    No later token of a word is banned, and what a banned word loses goes to other words, so it is
-    no likelier that the last word grows.
-    """
-    starts, empty = starts_word[story] & (story != PAD), jnp.zeros_like(story)
-    at = jnp.arange(len(story))[:, None], jnp.maximum(starts.cumsum(1) - 1, 0)
-    hashes = empty.at[at].add(jnp.where(starts, story, story * 1_000_003))
-    left = _block_repeats(logits, hashes, empty.at[at].add(story * starts), is_word, n)
-    before, after = (
-        jax.nn.logsumexp(x, 1, keepdims=True, where=starts_word) for x in (logits, left)
-    )
-    return jnp.where(starts_word & (after > NEVER / 2), left + (before - after), left)
 
 
 def _keep_nucleus(logits: Float[Array, "B V"], mass: float) -> Float[Array, "B V"]:

@@ -66,10 +66,6 @@ def _replay(
 
 def trace_story(model: LoadedModel, generation: Generation, row: Row) -> Trace:
     """Writes a story, and replays it with the same keys, so that each z is drawn as it was."""
-    if not model.description.spec.traits.traceable:
-        raise UserError(
-            'this model has no cache or gate to trace; load a recurrent one, such as "embedded".'
-        )
     if (sampler := generation.sampler).drafts > 1:
         raise UserError("a trace follows one draft; pass best_of=1.")
     (ids,) = write_all(model, [prompt := generation.prompt(row, 0, 0)], sampler)

@@ -12,6 +12,7 @@ from jaxtyping import Float
 
 from storyvae.errors import UserError
 from storyvae.inference import batching
+from storyvae.inference.bans import Bans
 from storyvae.inference.encoding import EncodedStory
 from storyvae.inference.loaded import LoadedModel
 from storyvae.inference.rerank import Draft, best_draft
@@ -22,7 +23,6 @@ from storyvae.storage.model_folder import Description
 from storyvae.types import EOS, PAD
 
 _LOG = logging.getLogger(__name__)
-_ACCELERATOR_ROOM = 3  # Times a CPU's batch. With that, a T4 still holds the largest shipped model.
 
 
 class Prompt(NamedTuple):
@@ -35,6 +35,7 @@ class Prompt(NamedTuple):
     latents: Float[np.ndarray, "_ Z"] | None = None  # Of its first sentences.
     shifts: Float[np.ndarray, "S Z"] | None = None  # Added to each z.
     original: "Prompt | None" = None  # For a coupled sampler: the story whose noise it shares.
+    ban: Sequence[str] = ()
 
 
 def write_all(
@@ -50,8 +51,8 @@ def stories_at_once(
 ) -> int:
     """For batches of about `rows` drafts, or of as many as suit the model."""
     shape = batching.padded_count(sentences, description), sampler.max_tokens + 1
-    room = 1 if jax.default_backend() == "cpu" else _ACCELERATOR_ROOM * jax.device_count()
-    rows = rows or batching.rows_that_fit(room * description.spec.traits.batch_tokens, *shape)
+    tokens = batching.room() * description.spec.traits.batch_tokens
+    rows = rows or batching.rows_that_fit(tokens, *shape)
     return batching.batch_size(rows, stories, sampler.drafts)
 
 
@@ -76,7 +77,8 @@ def drafts_of(
     def dispatches() -> Iterator[tuple[list[Prompt], Samples]]:
         while batch := list(itertools.islice(waiting, size)):
             arrays = as_prompts(model.description, batch, sampler, size)
-            yield batch, placed.run(write_stories, sampler, arrays)
+            own = sampler.with_letters(model.description.tokenizer) if arrays.bans else sampler
+            yield batch, placed.run(write_stories, own, arrays)
 
     # A CPU gains nothing from a batch that waits, and would hold its key-value cache too.
     is_cpu = jax.default_backend() == "cpu"
@@ -108,7 +110,8 @@ def as_prompts(
         for array, own in ((latents, row.latents), (shifts, row.shifts)):
             if own is not None:
                 array[i, : len(own)] = own
-    return Prompts(lines[:, 0], rng_indices, lines[:, 1:], plan, latents, shifts)  # type: ignore[arg-type]
+    bans = Bans.of(description.tokenizer, [row.ban for row in rows], size)
+    return Prompts(lines[:, 0], rng_indices, lines[:, 1:], plan, latents, shifts, bans)  # type: ignore[arg-type]
 
 
 def _draft(row: Samples) -> Draft:

@@ -25,7 +25,8 @@ class PackedShape:
     @classmethod
     def holding(cls, positions: Int[np.ndarray, "parts B"]) -> "PackedShape":
         """Rounded up, so that few programs are compiled. A sum of many varies less."""
-        total = _rounded_up(int(positions.sum(1).max()), min(positions.shape[1], 16))
+        needed = int(positions.sum(1).max())
+        total = _rounded_up(needed, min(max(positions.shape[1], 4 * (needed > 256)), 16))
         return cls(total, min(total, _rounded_up(max(int(positions.max()), 96), 2)))
 
 

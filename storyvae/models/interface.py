@@ -20,7 +20,7 @@ from storyvae.models.parts.latent import LatentInput, LatentOutput
 from storyvae.nn.dropout import Dropout
 from storyvae.nn.pointer import OutputFeatures
 from storyvae.spec.execution import Execution
-from storyvae.text.tokenizers.interface import Tokenizer
+from storyvae.text.tokenizers.interface import Ids, Tokenizer
 from storyvae.types import EOS, PAD, Params, PyTree
 
 Logits: TypeAlias = Float[Array, "B V"]
@@ -36,6 +36,7 @@ class Traits(NamedTuple):
     has_plan: bool = False
     title_starts_plan: bool = False  # The title's keywords are the plan's first.
     plan_inline: bool = False  # The decoder writes each keyword, just before its sentence.
+    outlined: bool = False  # It reads a story as text/layout.py lays it out, and can `read` ahead.
     one_pass: bool = False  # The decoder runs on through sentence ends, so a story is one line.
     max_length: int = sys.maxsize  # Of a story, in tokens.
     traceable: bool = False  # It has `attention_weights`.
@@ -58,6 +59,10 @@ class NetworkSpec:
     def positions_of(self, title: Any, tokens: Any, sentences: Any, keywords: Any) -> Any:
         """Those that a story takes, given its counts of tokens. It works on arrays of them too."""
         return tokens
+
+    def first_tokens(self, title: Ids) -> list[int]:
+        """What an outlined model reads before its first line."""
+        raise NotImplementedError
 
     def with_shape(self, stories: StoryBatch, parts: int) -> StoryBatch:
         """With the shape that packs each of so many equal parts, if the network needs one."""
@@ -157,6 +162,16 @@ class Network(nn.Module):
 
     def begin_story(self, given: StoryBatch, max_length: int) -> PyTree:
         """Prefills the story's state from the title and whatever else is known."""
+        raise NotImplementedError
+
+    def empty_story(self, rows: int, positions: int) -> PyTree:
+        """An outlined model's state before it has read anything."""
+        raise NotImplementedError
+
+    def read(
+        self, story: PyTree, ids: Int[Array, "B W"], index: Int[Array, " B"], counts: Array
+    ) -> PyTree:
+        """Prefills lines, each of which starts with EOS. The first is `index` of `counts`."""
         raise NotImplementedError
 
     def begin_sentence(

@@ -6,6 +6,7 @@ import numbers
 from typing import Any
 
 from storyvae.errors import UserError
+from storyvae.spec.brief import Brief
 from storyvae.spec.checks import MAX_LINE_TOKENS, MAX_SEED, MAX_SENTENCES, check_range
 
 _BIASES = (
@@ -69,6 +70,7 @@ class Decoding:
     best_of: int = _option(1, "Write this many drafts of each story, and keep the best.")
     first_temperature: float = _option(0.0, "For a story's first word. 0: as for any other.")
     always_plan: bool = _option(True, "A pretrained model plans keywords even if given none.")
+    dry: float = _option(0.0, "Penalises a repeated run of words, by its length. 0: off.")
 
     def __post_init__(self) -> None:
         _check_kinds(self)
@@ -76,7 +78,7 @@ class Decoding:
             if getattr(self, name):
                 check_range(self, "", name, _COLDEST, 100)
         check_range(self, "", "temperature latent_temperature plan_temperature", 0, 100)
-        check_range(self, "", "rarity plan_rarity stop_penalty name_temperature", 0, 100)
+        check_range(self, "", "rarity plan_rarity stop_penalty name_temperature dry", 0, 100)
         check_range(self, "", "beam_size best_of", 1, 100)
         check_range(self, "", "sentences", 0, MAX_SENTENCES)
         check_range(self, "", "top_k", 0)
@@ -150,9 +152,10 @@ class Request:
     opening: str = _option("", "Sentences for each story to go on from.")
     keywords: tuple[str, ...] = _option((), "A word for each sentence. The planner fills blanks.")
     ending: str = _option("", "A sentence for each story to end with.")
-    plan: bool = _option(True, "--noplan makes a pretrained model write no keywords.")
+    plan: bool = _option(True, "--noplan makes a pretrained model write no keywords or outline.")
     fill: str = _option("", "A story with ___ for each sentence to write.")
     mood: tuple[float, ...] = ()  # A direction, along which the z of the last sentences moves.
+    brief: Brief = dataclasses.field(default_factory=Brief)  # A row's own goes before it.
 
     def __post_init__(self) -> None:
         _check_kinds(self)

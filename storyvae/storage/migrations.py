@@ -25,6 +25,20 @@ def _model_3(record: Record) -> Record:
     return record | {"decoding": decoding, "sentence_counts": []}
 
 
+def _with_dry(record: Record) -> Record:
+    return record | {"decoding": {"dry": 0.0} | record["decoding"]}
+
+
+def _job_2(record: Record) -> Record:
+    return _with_dry(record) | {"briefs": ""}
+
+
+def _sweep_2(record: Record) -> Record:
+    """The inputs of a file of stories name every decoding flag."""
+    added = {"--dry": "0.0"} if "--top_k" in record["inputs"] else {}
+    return record | {"inputs": record["inputs"] | added}
+
+
 def _run_2(record: Record) -> Record:
     train = {name: x for name, x in record["train"].items() if name != "zipf_bias"}
     unknown = dict.fromkeys(("text", "init_from", "preset"))
@@ -50,12 +64,13 @@ CHANGED_IN_PRESETS = {
 
 # Step i takes version i + 1 to the next. A new step needs a fixture in tests/released/.
 MIGRATIONS: dict[str, list[Callable[[Record], Record]]] = {
-    "corpus": [lambda record: record | {"has_text": False}],
-    "model": [_model_2, _model_3],
+    "corpus": [lambda x: x | {"has_text": False}, lambda x: x | {"has_briefs": False}],
+    "model": [_model_2, _model_3, _with_dry],
+    "job": [_job_2],
     "run": [_run_2],
     "scores": [_scores_2],
-    **{kind: [] for kind in ("vocabulary", "checkpoint", "stories", "sheets")},
-    **{kind: [] for kind in ("direction", "job", "sweep")},
+    "sweep": [_sweep_2],
+    **{kind: [] for kind in ("vocabulary", "checkpoint", "stories", "sheets", "direction")},
 }
 VERSIONS = {kind: len(steps) + 1 for kind, steps in MIGRATIONS.items()}
 

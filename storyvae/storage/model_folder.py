@@ -31,9 +31,10 @@ from storyvae.text.tokenizers.words import WordTokenizer
 from storyvae.types import Params
 
 SHIPPED_MODEL = pathlib.Path(__file__).parents[1] / "shipped"
-NAMED_MODELS = {x: SHIPPED_MODEL / x for x in ("smol-360m", "smol-1.7b")}
+NAMED_MODELS = {x: SHIPPED_MODEL / x for x in ("smol-360m", "smol-1.7b", "smol-360m-long")}
 NAMED_MODELS |= {"embedded": SHIPPED_MODEL, "shipped": SHIPPED_MODEL}
-DEFAULT_MODEL = "smol-360m"
+DEFAULT_MODEL, LONG_MODEL = "smol-360m", "smol-360m-long"
+_DRY_PAST_ITS_LENGTH = 1.2
 _WEIGHTS = "weights.npz"
 
 
@@ -49,6 +50,14 @@ class Description(NamedTuple):
     def plans(self, decoding: Decoding, has_keywords: bool) -> bool:
         """Whether keywords are written before their sentences. Only an inline plan is optional."""
         return decoding.always_plan or has_keywords or not self.spec.traits.plan_inline
+
+    def decoding_with(self, **options: Any) -> Decoding:
+        """A pretrained model loops past the length that it has learned, so there it gets DRY."""
+        decoding = self.decoding.changed(**options)
+        loops = decoding.sentences > self.sentences and not self.tokenizer.vocabulary
+        if loops and not (decoding.dry or options.keys() & {"dry", "decoding"}):
+            return decoding.changed(dry=_DRY_PAST_ITS_LENGTH)
+        return decoding
 
     def write(self, folder: epath.Path, training: dict[str, Any] | None = None) -> None:
         """Comes after the weights of an export, whose checksum it records."""

@@ -69,9 +69,13 @@ _I = re.compile("I[ '\u2019]")  # Its capital says nothing of where a sentence s
 
 def split_sentences(text: str) -> list[str]:
     """The sentences of `text`, which differ from it only in white space."""
+    return [sentence for paragraph in split_paragraphs(text) for sentence in paragraph]
+
+
+def split_paragraphs(text: str) -> list[list[str]]:
+    """The same sentences, paragraph by paragraph."""
     blocks = re.split(r"\n\s*\n", text)
-    paragraphs = itertools.chain.from_iterable(map(_unwrapped, blocks))
-    return [sentence for paragraph in paragraphs for sentence in _split(paragraph)]
+    return [[*_split(paragraph)] for block in blocks for paragraph in _unwrapped(block)]
 
 
 def spaced(text: str) -> str:

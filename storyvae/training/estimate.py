@@ -48,7 +48,7 @@ class Estimate(NamedTuple):
 def estimate(
     description: Description, train: TrainSpec, execution: Execution, corpus: Corpus
 ) -> Estimate:
-    spec, (split, ids) = description.spec, corpus.tokenized("train", description.tokenizer)
+    spec, (split, ids) = description.spec, corpus.for_model("train", description)
     loader = DataLoader(split, ids, description, train, execution.static_shapes)
     stories = loader.training(loader.longest_step()).stories
     stories = jax.tree.map(lambda x: x[0, :: train.accumulate, 0], stories)

@@ -57,9 +57,7 @@ class Trainer:
         self._spec = spec = run.train
         self._folder, self._checkpoints = folder, Checkpoints(folder)
         self._model = build(description.spec, execution)
-        train, valid = (
-            corpus.tokenized(name, description.tokenizer) for name in ("train", "valid")
-        )
+        train, valid = (corpus.for_model(name, description) for name in ("train", "valid"))
         self._train = DataLoader(*train, description, spec, execution.static_shapes)
         first = valid[0].first(spec.validation_stories or valid[0].size)
         held_out = DataLoader(first, valid[1], description, spec)

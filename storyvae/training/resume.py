@@ -32,7 +32,7 @@ def resume(
         "model.", {"family": read_record(folder / "model.json", "model")["model"]["family"]}, model
     )
     held = Description.read(folder, model.pop("base", None))  # A base is known by its checksum.
-    text = corpus.text_fingerprint(held.tokenizer)
+    text = corpus.text_fingerprint(held.tokenizer, held.spec.traits.outlined)
     if run.data != corpus.fingerprint or run.text not in (None, text):
         raise UserError(f"{folder} was trained on other data; use that, or a new --workdir.")
     init_from = f"{checksum(source.params):08x}" if source else ""

@@ -46,9 +46,10 @@ def describe(
     counts = np.bincount(np.diff(corpus.train.story_starts) - 2).tolist()
     open_ended = bool(tokenizer.vocabulary) and max(counts) < _FIXED_SHARE * sum(counts)
     spec = dataclasses.replace(spec, vocab_size=len(tokenizer.tokens), open_ended=open_ended)
-    limit = _max_tokens(corpus.tokenized("train", tokenizer)[0])
+    limit = _max_tokens(corpus.tokenized("train", tokenizer, spec.traits.outlined)[0])
     if source:
         _check_fit(dataclasses.replace(spec, vocab_size=source.description.spec.vocab_size), source)
+    if source and source.description.spec.traits.outlined == spec.traits.outlined:
         decoding = source.description.decoding.changed(None, **options)
         limit = max(limit, decoding.max_tokens)
     decoding = decoding.changed(max_tokens=options.get("max_tokens", limit))
@@ -104,10 +105,11 @@ def new_run(
 ) -> tuple[Description, Run]:
     """What a workdir records of a config's `specs`, of which the user has `chosen` some fields."""
     description = describe(specs.model, specs.decoding, corpus, source, **chosen["decoding"])
+    spec = description.spec
     train, has_trained_latent = specs.train, source and source.description.spec.traits.latent_size
     if has_trained_latent and not chosen["train"].keys() & {"kl_anneal_fraction", "kl_cycles"}:
         train = dataclasses.replace(train, kl_anneal_fraction=0.0)
-    data = corpus.fingerprint, corpus.text_fingerprint(description.tokenizer)
+    data = corpus.fingerprint, corpus.text_fingerprint(description.tokenizer, spec.traits.outlined)
     weights = f"{checksum(source.params):08x}" if source else ""
     origin = weights, config.get("preset", "")
     precision, is_default = specs.execution.precision, config.precision is None

@@ -20,13 +20,14 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
 from storyvae.models.transformer.kv_cache import KeysAndValues
+from storyvae.nn.causal_attention import SAVED, causal_attention
 from storyvae.nn.linear import matmul
 from storyvae.nn.quantization import Quantized
 from storyvae.runtime.devices import has_bfloat16
 from storyvae.spec.execution import Execution
 from storyvae.types import Params
 
-_MANY_TOKENS = 1024
+_MANY_TOKENS = 1280
 _Carry: TypeAlias = tuple[Float[Array, "N H"], KeysAndValues | None]
 
 
@@ -105,14 +106,14 @@ def decode(
                 jnp.zeros((*shape, *y.shape[1:]), kind).at[at].set(y.astype(kind))
                 for y in (queries, keys, values)
             )
-            read = jax.nn.dot_product_attention(*rows, is_causal=True)[at].astype(jnp.float32)
+            read = causal_attention(*rows)[at].astype(jnp.float32)
         x += own.project("out", read.reshape(len(x), -1))
 
         gate, up = jnp.split(own.project("gate_up", _rms_norm(x, own["mlp_norm"], config)), 2, -1)
         return (x + own.project("down", jax.nn.silu(gate) * up), cache), None
 
-    # The backward pass recomputes all but the projections, and of many tokens those too.
-    kept = ["projection"] if len(x) <= _MANY_TOKENS else []
+    # The backward pass recomputes all but the products, and of many tokens those too.
+    kept = ["projection", SAVED] if len(x) <= _MANY_TOKENS else []
     policy = jax.checkpoint_policies.save_only_these_names(*kept)
     step: Any = layer if cache else jax.checkpoint(layer, prevent_cse=False, policy=policy)
     (x, cache), _ = lax.scan(step, (x, cache), np.array(chosen, np.int32))

@@ -37,9 +37,13 @@ _SHIFT_NOISE, _GIVEN_SHIFT_GAIN, _DRAWN_SHIFT_GAIN = 0.1, 1.6, 3.0
 _GAIN_RATE = 10  # So that a short run at LoRA's learning rate can settle z's gain.
 
 
-def training_variances(dropout: Dropout) -> Float[Array, " B"]:
-    """Log-uniform, where they are neither infinite nor 1."""
-    u = jax.vmap(jax.random.uniform)(dropout.stream(4)) - _NO_LATENT
+def training_variances(dropout: Dropout, is_long: bool = False) -> Float[Array, " B"]:
+    """Log-uniform, where they are neither infinite nor 1.
+
+    Half as many long stories get a z, as one that has a z teaches little of what comes next.
+    """
+    u = jax.vmap(jax.random.uniform)(dropout.stream(4))
+    u = (2 * u - 1 if is_long else u) - _NO_LATENT
     depth = jnp.maximum(u - _AT_THE_BOUND, 0) / (1 - _NO_LATENT - _AT_THE_BOUND)
     return jnp.where(u < 0, jnp.inf, _LEAST_VARIANCE**depth)
 

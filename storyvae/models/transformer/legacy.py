@@ -72,7 +72,7 @@ class LegacyNetwork(TransformerNetwork):
 
     def _states(
         self, story: Forcing, noise: Float[Array, "B S Z"], variance: Float[Array, " B"]
-    ) -> tuple[Float[Array, "B S W H"], LatentOutput | None]:
+    ) -> tuple[Float[Array, "N H"], LatentOutput | None]:
         has_z, lines = jnp.isfinite(variance)[:, None, None], story.lines
         if self.spec.vector_size:
             pooled = self.token_scale * token_vectors(self._base, lines).sum(2)
@@ -89,7 +89,7 @@ class LegacyNetwork(TransformerNetwork):
         hidden = story.run(story.plus(story.inputs, z_in[:, :, None]), slice(None))
         states = hidden[story.places] + z_out[:, :, None]
         if not posterior:
-            return states, None
+            return story.plus(0 * hidden, states), None
 
         c = normalized(lax.stop_gradient(hidden[story.places[..., 0] - 1]))
         bias = self._base["bias"] - jnp.log1p(jnp.arange(self.spec.vocab_size))
@@ -105,7 +105,8 @@ class LegacyNetwork(TransformerNetwork):
             each = jnp.moveaxis(lax.scan(step, offset, jnp.moveaxis(story.ids, 2, 0))[1], 0, 2)
             biased = lax.stop_gradient(states) + self._bias(each)
             states = jnp.where(has_z[..., None], biased, states)
-        return states, latent._replace(bag=OutputFeatures(zipf, self.bag_to_states(bag.states)))
+        bag = OutputFeatures(zipf, self.bag_to_states(bag.states))
+        return story.plus(0 * hidden, states), latent._replace(bag=bag)
 
     def _draw(self, story: TransformerState, asked: LatentInput) -> tuple[Array, Array]:
         z = self.latent.sample(c := normalized(story.hidden), asked)

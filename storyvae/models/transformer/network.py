@@ -13,7 +13,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from storyvae.models.batch import (
     PackedShape,
@@ -29,7 +29,14 @@ from storyvae.models.parts.latent import LatentInput, LatentOutput
 from storyvae.models.transformer import weights
 from storyvae.models.transformer.decoder import DecoderConfig, decode
 from storyvae.models.transformer.latent import SentenceLatent, normalized, training_variances
-from storyvae.models.transformer.sequence import NO_MARKER, Fields, header, marker_of, whole_story
+from storyvae.models.transformer.sequence import (
+    NO_MARKER,
+    Fields,
+    Tokens,
+    header,
+    marker_of,
+    whole_story,
+)
 from storyvae.models.transformer.spec import TransformerSpec
 from storyvae.models.transformer.token_vectors import token_vectors
 from storyvae.nn.attention import Memory
@@ -37,9 +44,11 @@ from storyvae.nn.convolution import scaled_init
 from storyvae.nn.dropout import Dropout, HashedDropout
 from storyvae.nn.linear import Dense, look_up
 from storyvae.nn.pointer import OutputFeatures
-from storyvae.nn.rows import InPlace
+from storyvae.nn.rows import InPlace, either
 from storyvae.nn.softmax import FrozenOutputLayer
-from storyvae.types import BOS, EOS, PAD, Params
+from storyvae.types import BOS, EOS, PAD, Params, PyTree
+
+_LONGEST_LINE = 2047  # Tokens. `prepare` allows 2,000 characters.
 
 
 class TransformerState(NamedTuple):
@@ -75,6 +84,11 @@ class Forcing(NamedTuple):
 
     def plus(self, x: Float[Array, "N H"], each: Float[Array, "B S _ H"]) -> Float[Array, "N H"]:
         return x.at[self.places].add(each * (self.ids != PAD)[..., None])
+
+    def packed(self, each: Shaped[Array, "..."], fill: float = 0) -> Shaped[Array, " N"]:
+        """A number for each token of the sentences. Any other token gets `fill`."""
+        at = jnp.where(self.ids == PAD, len(self.positions), self.places)
+        return jnp.full(len(self.positions), fill, each.dtype).at[at].set(each, mode="drop")
 
 
 class Lora(nn.Module):
@@ -122,7 +136,7 @@ class TransformerNetwork(Network):
         fields = Fields.of(stories)
         if not dropout:
             return self._force(fields, noise, jnp.ones(len(noise)))
-        fields = fields.dropped(dropout, self.spec.open_ended)
+        fields = fields.dropped(dropout, self.spec.takes_ending)
         return self._force(fields, noise, self._variances(dropout), dropout)
 
     def text_output(self, stories: StoryBatch) -> ModelOutput:
@@ -140,9 +154,7 @@ class TransformerNetwork(Network):
         dropout: Dropout | None = None,
     ) -> ModelOutput:
         stories, rows, decoder = fields.stories, len(noise), self._decoder()
-        sequences, ids, places = whole_story(
-            self.spec.prefix, fields, self.spec.open_ended, dropout
-        )
+        sequences, ids, places = whole_story(self.spec, fields, dropout)
         size = stories.packed or PackedShape(sequences.ids.size, sequences.ids.shape[1])
         tokens, positions, segment_ids = sequences.packed(size.total)
         inputs = self._embed(*tokens)
@@ -159,39 +171,46 @@ class TransformerNetwork(Network):
 
         story = Forcing(stories.lines, ids, places, positions, inputs, run)
         states, latent = self._states(story, noise, variance)
-        if self.spec.cache_size:
+        if self.spec.cache_size:  # Each sentence has a cache of its own.
             memory = self._memory(flatten_rows(self._queues(stories)))
-            states = self._with_cache(flatten_rows(states), memory).reshape(states.shape)
-        keyword, words = jnp.split(states, [1 + stories.plan.shape[2]], 2)
-        plan = OutputFeatures(self._output, keyword) if self.spec.plan else None
-        targets = stories._replace(plan=with_eos(stories.plan))
-        return ModelOutput(targets, OutputFeatures(self._output, words), plan, latent)
+            states = flatten_rows(self._with_cache(flatten_rows(states[places]), memory))
+            places = jnp.arange(places.size).reshape(places.shape)
+        keyword, words = (
+            OutputFeatures(self._output, states, places=x)
+            for x in jnp.split(places, [1 + stories.plan.shape[2]], 2)
+        )
+        is_cue = (stories.lines[..., :1] == self.spec.cue) & self.spec.outline
+        lines = jnp.where(is_cue, PAD, stories.lines)
+        targets = stories._replace(lines=lines, plan=with_eos(stories.plan))
+        return ModelOutput(targets, words, keyword if self.spec.plan else None, latent)
 
     def _variances(self, dropout: Dropout) -> Float[Array, " B"]:
-        return training_variances(dropout)
+        return training_variances(dropout, self.spec.outline)
 
     def _states(
         self, story: Forcing, noise: Float[Array, "B S Z"], variance: Float[Array, " B"]
-    ) -> tuple[Float[Array, "B S W H"], LatentOutput | None]:
-        """What the output layer reads at each token of each sentence."""
+    ) -> tuple[Float[Array, "N H"], LatentOutput | None]:
+        """What the output layer reads at each token."""
         if not self.spec.latent_size:
-            return story.run(story.inputs, slice(None))[story.places], None
+            return story.run(story.inputs, slice(None)), None
         middle = story.run(story.inputs, self.lower)
         read, before = self._readable(middle), story.places[..., 0] - 1
         sums = jnp.pad(read.cumsum(0), ((1, 0), (0, 0)))
         c = _summary(read[before], sums[before + 1] - sums[before - story.positions[before]])
 
         words = jnp.arange(story.ids.shape[2]) - (story.ids.shape[2] - story.lines.shape[2])
-        vectors = token_vectors(self._base, jnp.where(words > 0, story.ids, PAD))
-        written = self.z.features(vectors, read[story.places], words - 1).cumsum(2)
-        mean, variance = written[:, :, -1], variance[:, None, None]
-        z = mean + noise * jnp.sqrt(jnp.minimum(variance, 1))
-        rest = z[:, :, None] - written, jnp.maximum(words, 0), variance + jnp.zeros(story.ids.shape)
+        count, ids = story.packed(jnp.maximum(words, 0)), story.packed(story.ids * (words > 0))
+        features = self.z.features(token_vectors(self._base, ids), read, count - 1)
+        written = _running_sums(features, count)
+        mean = written[story.places[..., -1]] * (story.ids[..., :1] != PAD)
+        z = mean + noise * jnp.sqrt(jnp.minimum(variance, 1))[:, None, None]
+        sentence = story.packed(jnp.arange(z.size // z.shape[2]).reshape(*z.shape[:2], 1))
+        variances = story.packed(variance[:, None, None], jnp.inf)
+        rest = flatten_rows(z)[sentence] - written, count, variances
 
-        middle = story.plus(middle, self.z.into_layers(middle[story.places], *rest))
-        states = story.run(middle, self.upper)[story.places]
-        offset = self.z.into_output(states, *rest, self._base["components"])
-        return states + offset, self.z.output(mean, noise, c)
+        states = story.run(middle + self.z.into_layers(middle, *rest), self.upper)
+        states += self.z.into_output(states, *rest, self._base["components"])
+        return states, self.z.output(mean, noise, c)
 
     def _queues(self, stories: StoryBatch) -> Int[Array, "B S M"]:
         """The cache as each sentence finds it."""
@@ -210,23 +229,49 @@ class TransformerNetwork(Network):
         return [size, *(x for x in (size // 3, size // 12) if x >= 4)]
 
     def begin_story(self, given: StoryBatch, max_length: int) -> TransformerState:
-        """The titles, and any given endings, are packed and read a block of tokens at a time."""
-        (rows, count, _), decoder = given.lines.shape, self._decoder()
+        """Reads the titles, and any given endings."""
+        (rows, count, _), is_static = given.lines.shape, self.execution.static_shapes
         counts = (given.lines[..., 0] != EOS).sum(1)
-        ending = given.lines[jnp.arange(rows), counts - 1] * (not self.spec.open_ended)
+        ending = given.lines[jnp.arange(rows), counts - 1] * self.spec.takes_ending
         headers = header(self.spec.prefix, given.title, ending)
-        lengths, is_static = lengths_of(headers.ids), self.execution.static_shapes
-        block = min(
-            headers.ids.size if is_static else 8 * rows, self.execution.decoder_rows or 2**12
+        length = headers.ids.shape[1] + max_length + count * (1 + given.plan.shape[2])
+        empty = self.empty_story(rows, length)
+        start = empty._replace(counts=counts, cache=self._first_queue(given.title))
+        return self._prefill(start, headers, headers.ids.size if is_static else 8 * rows, is_static)
+
+    def empty_story(self, rows: int, positions: int) -> TransformerState:
+        length, zeros = min(positions, self.config.positions), jnp.zeros(rows, int)
+        kv_cache = InPlace(self.config.empty_cache(rows, length, self.execution))
+        queue, rest = jnp.zeros((rows, self.spec.cache_size), int), (rows, self.spec.latent_size)
+        states = jnp.zeros((3, rows, self.config.size))
+        return TransformerState._make(
+            (kv_cache, zeros, zeros, queue, *states, jnp.zeros(rest), zeros)
         )
-        tokens, positions, segment_ids = headers.packed(-(-headers.ids.size // block) * block)
-        blocks = self._embed(*tokens), positions, segment_ids
+
+    def read(
+        self, story: PyTree, ids: Int[Array, "B W"], index: Int[Array, " B"], counts: Array
+    ) -> TransformerState:
+        markers = marker_of(index[:, None] + (ids == EOS).cumsum(1) - 1, counts[:, None], False)
+        tokens = Tokens(ids, jnp.where(ids == EOS, markers, NO_MARKER))
+        return self._prefill(story._replace(counts=counts), tokens, 32 * len(ids))
+
+    def _prefill(
+        self, story: TransformerState, given: Tokens, block: int, is_static: bool = False
+    ) -> TransformerState:
+        """The tokens are packed, and read a block at a time, with no z."""
+        decoder, rows, lengths = self._decoder(), len(given.ids), lengths_of(given.ids)
+        block, ends = min(block, self.execution.decoder_rows or 2**12), story.position + lengths
+        tokens, places, segment_ids = given.packed(-(-given.ids.size // block) * block)
+        positions = places + story.position.at[segment_ids].get(mode="fill", fill_value=0)
 
         def prefill(i: Array, carry: tuple[Array, Array, Array, Any]) -> tuple[Any, ...]:
-            x, at, row = (lax.dynamic_slice_in_dim(x, i * block, block) for x in blocks)
+            *own, at, row = (
+                lax.dynamic_slice_in_dim(x, i * block, block)
+                for x in (*tokens, positions, segment_ids)
+            )
             hidden, middle, total, kv_cache = carry
-            x, kv_cache = decoder(x, at, row, kv_cache, layers=self.lower)
-            read, last = self._readable(x), jnp.where(at == lengths[row] - 1, row, rows)
+            x, kv_cache = decoder(self._embed(*own), at, row, kv_cache, layers=self.lower)
+            read, last = self._readable(x), jnp.where(at == ends[row] - 1, row, rows)
             x, kv_cache = decoder(x, at, row, kv_cache, layers=self.upper)
             return (
                 hidden.at[last].set(x),
@@ -235,14 +280,11 @@ class TransformerNetwork(Network):
                 kv_cache,
             )
 
-        length = headers.ids.shape[1] + max_length + count * (1 + given.plan.shape[2])
-        empty = self.config.empty_cache(rows, min(length, self.config.positions), self.execution)
-        start = *jnp.zeros((3, rows, self.config.size)), empty
+        start = story.hidden, story.middle, story.total, story.kv_cache.arrays
         used = len(positions) if is_static else lengths.sum()
-        *states, kv_cache = lax.fori_loop(0, -(-used // block), prefill, start)
-        queue, rest = self._first_queue(given.title), jnp.zeros((rows, self.spec.latent_size))
-        return TransformerState._make(
-            (InPlace(kv_cache), lengths, counts, queue, *states, rest, 0 * counts)
+        hidden, middle, total, kv_cache = lax.fori_loop(0, -(-used // block), prefill, start)
+        return story._replace(
+            kv_cache=InPlace(kv_cache), position=ends, hidden=hidden, middle=middle, total=total
         )
 
     def begin_sentence(
@@ -250,7 +292,7 @@ class TransformerNetwork(Network):
     ) -> tuple[TransformerState, TransformerContext]:
         marker = marker_of(index, story.counts, self.spec.open_ended)
         context = TransformerContext(marker, *self._draw(story, latent), self._memory(story.cache))
-        if not self.spec.plan:  # Else the keyword's first step reads the EOS.
+        if not (self.spec.plan or self.spec.outline):  # Else the next step reads the EOS.
             story, _ = self.step(story, jnp.full_like(marker, EOS), context)
         return story, context
 
@@ -262,13 +304,11 @@ class TransformerNetwork(Network):
     def step(
         self, state: TransformerState, token: Int[Array, " B"], context: TransformerContext
     ) -> tuple[TransformerState, Logits]:
-        inputs = self._embed(token, jnp.where(token == EOS, context.marker, NO_MARKER))
+        own = jnp.where(token == BOS, EOS, token) if self.spec.outline else token
+        inputs = self._embed(own, jnp.where(own == EOS, context.marker, NO_MARKER))
         new, states = self._read(state, token, inputs, context)
         # A row that is given PAD does not advance, so what it put in the cache is overwritten.
-        pairs = zip(new._replace(position=state.position + 1)[1:], state[1:], strict=True)
-        state = TransformerState._make(
-            (new.kv_cache, *(jnp.where(token != PAD, a.T, b.T).T for a, b in pairs))
-        )
+        state = either(token == PAD, state, new._replace(position=state.position + 1))
         states = self._with_cache(states[:, None], context.memory)
         return state, OutputFeatures(self._output, states).logits(self.execution.precision)
 
@@ -388,3 +428,10 @@ class TransformerNetwork(Network):
 def _summary(last: Float[Array, "... H"], total: Float[Array, "... H"]) -> Float[Array, "... C"]:
     """Of a story so far. The prior reads it, and at the story's end so does the reranker."""
     return jnp.concatenate([last, normalized(total)], -1) / 2**0.5
+
+
+def _running_sums(x: Float[Array, "N Z"], count: Int[Array, " N"]) -> Float[Array, "N Z"]:
+    """Of each row and those before it, `count` in all. Each step doubles how far a sum reaches."""
+    for reach in (2**i for i in range(min(len(x) - 1, _LONGEST_LINE).bit_length())):
+        x += jnp.where(count[:, None] > reach, jnp.roll(x, reach, 0), 0)
+    return x

@@ -4,7 +4,7 @@
 
 The EOS before a sentence carries a learned marker of where in the story that sentence stands. Every
 field but the sentences may be absent, and training drops each at random, so one adapter can write
-and score with or without it.
+and score with or without it. A model with an outline has no keywords, and so needs no BOS.
 """
 
 from collections.abc import Sequence
@@ -14,8 +14,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from storyvae.models.batch import StoryBatch, decoder_inputs, untitled, without_eos
+from storyvae.models.transformer.spec import TransformerSpec
 from storyvae.nn.dropout import Dropout
-from storyvae.types import EOS, PAD, PyTree
+from storyvae.types import BOS, EOS, PAD, PyTree
 
 FIRST, LAST, SECOND_LAST, THIRD_LAST, MIDDLE, ENDING, NO_MARKER = range(7)
 # The share of training stories that lose their title or keywords, or are given their ending.
@@ -32,12 +33,12 @@ class Fields(NamedTuple):
         counts = (stories.lines[..., 0] != PAD).sum(1)
         return cls(stories, jnp.zeros_like(stories.lines[:, 0]), counts)
 
-    def dropped(self, dropout: Dropout, open_ended: bool) -> "Fields":
+    def dropped(self, dropout: Dropout, takes_ending: bool) -> "Fields":
         """A given ending leaves the body, as the sampler never has to predict it."""
         stories, rates = self.stories, {2: _NO_TITLE, 3: _NO_PLAN, 5: _ENDING_GIVEN}
         no_title, no_plan, given = (dropout.mask(*x, self.counts.shape) for x in rates.items())
         no_title &= self.counts > 0
-        given &= (self.counts > 1) & (not open_ended)
+        given &= (self.counts > 1) & takes_ending
         moved = (given[:, None] & (jnp.arange(stories.lines.shape[1]) == self.counts[:, None] - 1))[
             ..., None
         ]
@@ -77,7 +78,7 @@ def header(prefix: Sequence[int], title: Int[Array, "B T"], ending: Int[Array, "
 
 
 def whole_story(
-    prefix: Sequence[int], fields: Fields, open_ended: bool, dropout: Dropout | None
+    spec: TransformerSpec, fields: Fields, dropout: Dropout | None
 ) -> tuple[Tokens, Int[Array, "B S _"], Int[Array, "B S _"]]:
     """The sequence; and each sentence's EOS, keyword, BOS and words, with their packed places."""
     stories = fields.stories
@@ -86,11 +87,11 @@ def whole_story(
     ids = jnp.concatenate(
         [starts, without_eos(stories.plan), decoder_inputs(stories.lines, dropout)], -1
     )
-    markers = jnp.where(
-        ids == EOS, marker_of(index, fields.counts[:, None], open_ended)[..., None], NO_MARKER
-    )
-    body = Tokens(ids, markers)
-    head = header(prefix, stories.title, fields.ending)
+    if spec.outline:
+        ids = jnp.where(ids == BOS, PAD, ids)
+    markers = marker_of(index, fields.counts[:, None], spec.open_ended)[..., None]
+    body = Tokens(ids, jnp.where(ids == EOS, markers, NO_MARKER))
+    head = header(spec.prefix, stories.title, fields.ending)
     tokens = Tokens(
         *(jnp.concatenate([a, b.reshape(rows, -1)], 1) for a, b in zip(head, body, strict=True))
     )

@@ -12,6 +12,8 @@ from storyvae.models.transformer import weights
 from storyvae.models.transformer.base import Base, open_base
 from storyvae.spec.checks import check_choice, check_range
 from storyvae.spec.execution import Execution
+from storyvae.text.layout import CUE
+from storyvae.text.tokenizers.interface import Ids
 from storyvae.text.tokenizers.subwords import SubwordTokenizer
 from storyvae.types import EOS, Params
 
@@ -30,6 +32,7 @@ class TransformerSpec(NetworkSpec):
     cache_size: int  # 0: no gated cache.
     cache_hidden_size: int
     prior: str = "gaussian"
+    outline: bool = False  # For long stories, in place of the plan: see text/layout.py.
     # A run fills these in, so that its model is never given another base.
     base_revision: str = ""
     base_checksum: str = ""
@@ -39,6 +42,10 @@ class TransformerSpec(NetworkSpec):
         check_range(self, "model.", "lora_rank prior_size cache_hidden_size", 1)
         check_range(self, "model.", "latent_size cache_size", 0)
         check_choice(self, "model.", "prior", *priors.names())
+        if self.outline and (self.plan or self.cache_size):
+            raise UserError(
+                "model.outline needs model.plan=False and model.cache_size=0; set both."
+            )
 
     @functools.cached_property
     def opened_base(self) -> Base:
@@ -60,6 +67,16 @@ class TransformerSpec(NetworkSpec):
         ids = self.opened_base.config.bos, *self.opened_base.tokenizer.base_ids("Title:")
         return [i + EOS + 1 for i in ids if i is not None]
 
+    @functools.cached_property
+    def cue(self) -> int:
+        """The first token of a line that is read and never written."""
+        return self.opened_base.tokenizer.encode(CUE)[0]
+
+    @property
+    def takes_ending(self) -> bool:
+        """Whether a given last sentence is read before the first."""
+        return not (self.open_ended or self.outline)
+
     @property
     def vector_size(self) -> int:
         """Of `token_vectors`."""
@@ -74,13 +91,17 @@ class TransformerSpec(NetworkSpec):
             optional_latent=self.latent_size > 0,
             has_plan=self.plan,
             plan_inline=self.plan,
+            outlined=self.outline,
             packed=True,
             max_length=config.positions,
             batch_tokens=min(_KV_CACHE_BYTES // token_bytes, 32_000),
         )
 
     def positions_of(self, title: Any, tokens: Any, sentences: Any, keywords: Any) -> Any:
-        return len(self.prefix) + title - 1 + tokens + sentences + keywords
+        return len(self.prefix) + title - 1 + tokens + sentences * (not self.outline) + keywords
+
+    def first_tokens(self, title: Ids) -> list[int]:
+        return [*self.prefix, *title[:-1]]
 
     def for_run(self, source: NetworkSpec | None) -> "TransformerSpec":
         spec = self.on_base(self.base)
