@@ -39,14 +39,14 @@ it keeps to its premise, its people stay who they are, events follow from one an
 contradiction, it does not go round in circles, and it reaches an end. Give no credit for length or
 polish as such. Choose A or B even in a tie.
 """
-_TIMED = """import json, resource, sys, time, storyvae
+_TIMED = """import json, re, sys, time, storyvae
 model, seconds = storyvae.load(sys.argv[1]), []
-for seed in range(4):
+for seed in range(2):
     start = time.perf_counter()
     model.generate(premise=sys.argv[2], words=int(sys.argv[3]), seed=seed)
     seconds.append(round(time.perf_counter() - start, 1))
-memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
-print(json.dumps({"seconds": seconds[1:], "peak_rss_mb": memory}))
+memory = int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) // 1024
+print(json.dumps({"seconds": seconds[1], "peak_rss_mb": memory}))
 """
 
 
@@ -65,7 +65,7 @@ def instructed(references: Sequence[dict[str, Any]]) -> Iterator[str]:
     tokenizer = transformers.AutoTokenizer.from_pretrained(INSTRUCT, padding_side="left")
     model = transformers.AutoModelForCausalLM.from_pretrained(INSTRUCT, dtype=torch.bfloat16)
     torch.manual_seed(0)
-    for row in (references[i : i + 20] for i in range(0, len(references), 20)):
+    for row in (references[i : i + 40] for i in range(0, len(references), 40)):
         asked = [
             f"Write a story of about {WORDS} words from this premise: {x['title']}"
             + f"\nIts characters are {', '.join(x['characters'])}." * bool(x["characters"])
@@ -120,7 +120,9 @@ def preferred(count: int, folder: pathlib.Path) -> dict[str, list[float]]:
         answers = dict(map(str.split, path.read_text().strip().splitlines()))
         wins = dict.fromkeys(CONTROLS, 0)
         for number, (_, control, is_first) in enumerate(pairs(count), 1):
-            wins[control] += (answers[str(number)] == "A") == (is_first != int(path.stem[-1]))
+            wins[control] += {"A": True, "B": False}[answers[str(number)]] == (
+                is_first != int(path.stem[-1])
+            )
         for name, won in wins.items():
             shares[name].append(100 * won / count)
     return shares

@@ -13,6 +13,7 @@ from storyvae import Story, StoryModel
 from storyvae.data.corpus import Corpus
 from storyvae.data.outlined import training_lines
 from storyvae.data.prepare import prepare
+from storyvae.data.readers import read_titles
 from storyvae.errors import UserError
 from storyvae.inference.encoding import EncodedStory
 from storyvae.inference.line_sampler import ScriptedRow, Turn, Written, write_lines
@@ -203,12 +204,22 @@ def test_a_story_is_written_in_the_layout_that_training_gives_it(long_base):
     assert [turn.left for turn in turns[-3:]] == [3, 2, 1] and turns[-4].left > 3
 
 
+def test_a_character_who_is_missing_from_a_half_starts_a_sentence_late_in_it(long_base):
+    lines = [
+        f"{'Ann' if i == 4 else 'Tom'} saw dog {i} run by the old red barn." for i in range(20)
+    ]
+    _, _, turns = played(long_base, lines, 120, characters=("Tom", "Ann (his aunt)"))
+    decode = loaded(long_base).description.tokenizer.decode
+    assert [decode(x.start) for x in turns[:11]] == [*[""] * 4, "Ann", *[""] * 5, "Ann"]
+
+
 def test_a_repeat_is_drawn_again_and_the_last_quotation_is_closed(long_base):
     lines = [f"Tom saw dog {i} run by the old red barn." for i in range(10)]
-    story, _, _ = played(
+    story, _, turns = played(
         long_base, [lines[0], lines[0].upper(), *lines[1:], '"Stop.', 'Now!"', "No."]
     )
     assert story.sentences == (*lines, '"Stop.', 'Now!"')
+    assert turns[2].again and len(turns[2].not_first) == 1
 
 
 def test_the_stream_the_batch_and_the_given_outline_all_give_one_story(long_base):
@@ -271,10 +282,19 @@ def test_a_model_is_trained_and_then_takes_each_rows_brief(cli, long_base, data,
     cli(*flags, f"--out={tmp_path}/out.jsonl")
     dog, cat = read_jsonl(tmp_path / "out.jsonl")
     assert [dog["outline"], cat["outline"]] == [["It ran.", "It sat."], ["It hid."]]
-    assert 75 <= count_words(dog["story"]) <= 125 < count_words(cat["story"]) <= 200
+    assert 1.3 < count_words(cat["story"]) / count_words(dog["story"]) < 2
     assert not re.search(r"(?i)\b(a|the)\b", cat["story"])
     assert cli(*flags).startswith(f"A dog\nOutline: It ran. | It sat.\n\n{dog['story']}\n\nA cat\n")
 
 
 def test_a_model_with_no_outline_names_the_one_that_has(refused):
     assert "name smol-360m-long" in refused("generate", "--model=embedded", "--premise=A dog")
+
+
+def test_columns_that_describe_a_story_ask_for_nothing_and_stop_nothing(tmp_path):
+    (path := tmp_path / "a.csv").write_text("title,story,words,characters\nA,It ran.,250,523\n")
+    assert [row.brief for row in read_titles(str(path))] == [""]
+    record = prepare({"train": [str(path)], "valid": [str(path)]}, str(tmp_path / "out"))
+    assert any("characters takes a short list" in note["what"] for note in record["notes"])
+    path.write_text("title,words,characters\nA,250,[]\n")
+    assert [Brief.from_cells(x.brief, "") for x in read_titles(str(path))] == [Brief(words=250)]

@@ -250,10 +250,10 @@ def test_what_is_skipped_cut_or_shared_is_counted(cli, tmp_path):
 )
 def test_cutting_keeps_the_text_and_gives_lines_that_pass_the_limits(parts):
     story = "Go " + "".join(parts)
-    lines = cut_lines(Entry.of("1", "Title", story, ""), Notes())[1:]
+    lines = cut_lines(Entry.of("1", "Title", story, ""), Notes())[0][1:]
     kept = "".join(word for line in lines for word in line.words)
     assert kept == story.replace(" ", "").replace("\u200b", "")
-    assert all(checked_words(text, "") == words and len(words) <= 64 for text, words in lines)
+    assert all(checked_words(text, "") == words and len(words) <= 64 for text, words, _ in lines)
 
 
 def test_held_out_stories_of_any_length_read_back_the_same(cli, tmp_path):

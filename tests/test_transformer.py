@@ -138,7 +138,8 @@ def test_cached_steps_equal_teacher_forcing_with_an_ending_given(base, loaded_fo
     )
     for features, targets, stepped in parts:
         if features:
-            expected = features.states[:, :2] @ features.layer.table.T + features.layer.bias
+            states = features.states[features.places[:, :2]]
+            expected = states @ features.layer.table.T + features.layer.bias
             mask = targets[:, :2] > 0
             np.testing.assert_allclose(stepped[mask], expected[mask], atol=1e-3)
     if forced.latent and loaded_for is not with_a_residual_z:  # That one holds an offset.
@@ -264,7 +265,7 @@ def test_training_drops_each_field_at_its_rate():
     stories = StoryBatch(lines[:, 0], lines, lines[..., :1])
     dropout = Dropout(jax.random.split(jax.random.key(0), 4000), 0, 0)
     (title, body, plan, *_), ending, counts = jax.jit(
-        lambda: Fields.of(stories).dropped(dropout, False)
+        lambda: Fields.of(stories).dropped(dropout, takes_ending=True)
     )()
     found = title[:, 0] == UNK, plan[:, 0, 0] == 0, ending[:, 0] == 8
     np.testing.assert_allclose(np.mean(found, 1), [0.1, 0.35, 0.2], atol=0.025)

@@ -4,13 +4,14 @@ import hashlib
 import itertools
 import json
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Int
 
 from storyvae.data.entries import Entry, Notes
 from storyvae.data.limits import Line, checked_lines, cut_lines
+from storyvae.errors import UserError
 from storyvae.spec.brief import Brief
 from storyvae.text.vocabulary import WordCounts
 
@@ -75,7 +76,9 @@ def tokenize_chunk(chunk: Chunk, cut: bool) -> Tokenized:
         line_lengths=np.fromiter(map(len, lines), np.int16, len(lines)),
         story_lengths=[len(story) for story in stories],
         text="".join(line.text + "\n" for story in fitted for line in story).encode(),
-        briefs="".join(map(_brief, chunk.entries, fitted, are_whole)).encode(),
+        briefs="".join(
+            _brief(*x, notes) for x in zip(chunk.entries, fitted, are_whole, strict=True)
+        ).encode(),
         as_json=json.dumps(stories, ensure_ascii=False, check_circular=False)[1:-1]
         .lower()
         .encode(),
@@ -86,10 +89,14 @@ def tokenize_chunk(chunk: Chunk, cut: bool) -> Tokenized:
     )
 
 
-def _brief(entry: Entry, story: list[Line], is_whole: bool) -> str:
-    """What a model with an outline learns from, beside the text."""
-    brief = Brief.from_cells(entry.brief, entry.where, ("characters", "outline"))
-    record = {"characters": brief.characters, "outline": brief.outline, "is_whole": is_whole}
+def _brief(entry: Entry, story: list[Line], is_whole: bool, notes: Notes) -> str:
+    """What a model with an outline learns from. Other tables have columns of these names too."""
+    record: dict[str, Any] = {"characters": (), "outline": (), "is_whole": is_whole}
+    for name in ("characters", "outline") if entry.brief else ():
+        try:
+            record[name] = getattr(Brief.from_cells(entry.brief, "", (name,)), name)
+        except UserError:
+            notes.add(f"cells not read, as {name} takes a short list of texts", entry.where)
     record["paragraphs"] = [i for i, line in enumerate(story[1:]) if line.starts_paragraph]
     return json.dumps(record) + "\n"
 

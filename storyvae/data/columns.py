@@ -114,7 +114,11 @@ class Columns:
         id_ = place(*_IDS)
         read = {id_, title, story, answer, *sentences, *endings.values()}
         unread = {i: key for i, key in enumerate(keys) if i not in read}
-        brief = {name: keys.index(name) for name in BRIEF_FIELDS if name in keys}
+        brief = {x: keys.index(x) for x in BRIEF_FIELDS if x in keys}
+        brief.pop(plain(reading.title_column or ""), None)
+        # Beside a story that is not ours, such columns describe it, and ask for nothing.
+        if reading.titles_only and (numbered or {*_STORIES} & {*keys}) and "writtenby" not in keys:
+            brief = {}
         return cls(names, id_, title, story, sentences, endings, answer, brief, unread)
 
     def entry(self, cells: Sequence[Any], number: int, where: str, reading: ReadOptions) -> Entry:
@@ -149,7 +153,8 @@ class Columns:
             # Beside its sentences, a story's text counts, as that is what people edit.
             if not reading.story_column and isinstance(unread.get("story"), str):
                 whole = unread.pop("story")
-                if "".join(whole.split()) != "".join("".join(story).split()):
+                keeps_paragraphs = "paragraphs" in unread and not reading.count
+                if keeps_paragraphs or "".join(whole.split()) != "".join("".join(story).split()):
                     story = whole
         if isinstance(story, list):
             filled = [i for i, sentence in enumerate(story, 1) if sentence.strip()]
@@ -176,8 +181,9 @@ def _listed(cell: Any) -> list[Any] | None:
 
 
 def _brief(cells: Mapping[str, Any]) -> str:
-    """They are checked when they are used, as other tables have columns of these names too."""
-    own = {name: _listed(x) or x for name, x in cells.items() if x and x == x and str(x).strip()}
+    """Those that are not empty. They are checked when they are used."""
+    own = {name: x if (items := _listed(x)) is None else items for name, x in cells.items()}
+    own = {name: x for name, x in own.items() if x and x == x and str(x).strip()}
     return json.dumps(own, default=str) if own else ""
 
 

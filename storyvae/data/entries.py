@@ -67,7 +67,7 @@ class Entry(NamedTuple):
 
     def paragraphs(self) -> list[list[str]]:
         if self.is_split:
-            found = [self.story.split("\n")]
+            found = [x.split("\n") for x in self.story.split("\n\n")]
         else:
             found = split_paragraphs(spaced(mended(self.story.replace("<newline>", "\n"))))
         return [kept for paragraph in found if (kept := [*filter(has_words, paragraph)])]
@@ -88,9 +88,9 @@ def untitled(
 def tidied(entry: Entry, reading: ReadOptions) -> Entry:
     """Settles the title: the opening sentence if that was asked for, and without Reddit's tags."""
     if reading.title_column == FIRST_SENTENCE and not entry.has_title:
-        title, *rest = entry.sentences() or [""]
+        title, _, rest = "\n\n".join(map("\n".join, entry.paragraphs())).partition("\n")
         reading.notes.add("first sentences taken as titles", entry.where)
-        entry = entry._replace(title=title, story="\n".join(rest), is_split=True)
+        entry = entry._replace(title=title, story=rest.lstrip("\n"), is_split=True)
     elif reading.needs_title and not (entry.has_title or entry.title):
         raise UserError(
             f"{entry.where} is text with no title; put each story under a title line, give a table "

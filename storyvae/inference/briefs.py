@@ -14,6 +14,7 @@ def brief_of(row: Row, request: Request, only: tuple[str, ...] | None = None) ->
     brief = Brief.from_cells(row.brief, row.where, only).over(request.brief)
     given = {name: getattr(request, name) for name in ("opening", "ending", "fill")}
     given |= {"characters": " ".join(brief.names), "outline": " ".join(brief.outline)}
+    given["keywords"] = " ".join(request.keywords)
     for name, text in given.items():
         for phrase in found_in(text, brief.ban):
             where = f"{row.where}: " if row.where else ""

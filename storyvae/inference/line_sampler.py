@@ -27,6 +27,7 @@ from storyvae.types import BOS, EOS, PAD, Params, PyTree
 
 _READ_AT_ONCE, _LENGTH_STEP = 256, 256
 MANY_LINES = 1000  # As `left`: the end is not near.
+TRIES = 6  # At one line.
 
 
 class Turn(NamedTuple):
@@ -37,7 +38,7 @@ class Turn(NamedTuple):
     number: int = 0  # Of the first line of `read`, or else of the one that is written.
     left: int = MANY_LINES  # The lines to come, with the one that is written now.
     start: Ids = ()  # Of that line.
-    keyword: Ids = ()  # It is led toward this word.
+    not_first: Ids = ()  # Tokens that may not start it.
     may_be_empty: bool = False
     again: bool = False  # It takes the place of the last line.
     draw: int = 0  # Numbers its noise.
@@ -82,7 +83,7 @@ def write_lines(
     if bans := Bans.of(tokenizer, [row.ban for row in rows], size):
         sampler = sampler.with_letters(tokenizer)
     widths = {"read": _READ_AT_ONCE, "history": length, "start": sampler.max_tokens + 1}
-    widths["keyword"] = tokenizer.keyword_length
+    widths["not_first"] = TRIES
 
     scripts = [_in_short_reads(row.script) for row in rows]
     turns = {i: next(script) for i, script in enumerate(scripts)}
@@ -140,9 +141,8 @@ def _write_line(
     state, context = bound().begin_sentence(before, index, latent)
 
     lengths = jnp.full(size, sampler.max_tokens), jnp.full(size, sampler.min_tokens)
-    constraints = SentenceConstraints(
-        context, keys, turn.start, *lengths, turn.may_be_empty, turn.keyword, rows.bans
-    )
+    constraints = SentenceConstraints(context, keys, turn.start, *lengths, turn.may_be_empty)
+    constraints = constraints._replace(bans=rows.bans, not_first=turn.not_first)
     start = SamplingState.start(state, jnp.where(turn.writes, BOS, PAD), turn.start, turn.history)
     sizes = [size] if per_check > 1 else model.step_sizes(size)
     decoder = Decoder(lambda *x: bound().step(*x), sizes, per_check)

@@ -19,6 +19,7 @@ from storyvae.inference.token_sampler import TokenSampler
 from storyvae.spec.brief import Brief
 from storyvae.spec.checks import MAX_LINE_TOKENS
 from storyvae.spec.decoding import Request
+from storyvae.text.markup import REDDIT_TAGS, mended
 from storyvae.text.outline import count_words
 from storyvae.text.sentences import split_paragraphs
 from storyvae.text.tokenizers.interface import Ids
@@ -26,7 +27,7 @@ from storyvae.text.untokenize import untokenize
 from storyvae.types import EOS
 
 DEFAULT_WORDS = 300
-_POINT_TOKENS, _FEWEST_WORDS_A_PART = 40, 15
+_POINT_TOKENS, _FEWEST_WORDS_A_PART, _POSITIONS_A_WORD = 40, 15, 3
 _STORY_DRAWS = 2**20  # Past the sample numbers of the outlines, so that the two share no noise.
 
 
@@ -52,7 +53,7 @@ class LongGeneration:
                 )
         if decoding.beam_size > 1:
             raise UserError("a long story is not searched for; leave out beam_size.")
-        tokenizer = model.description.tokenizer
+        tokenizer, self._most_words = model.description.tokenizer, DEFAULT_WORDS
         self._sampler = TokenSampler.of(decoding, tokenizer)
         longest = min(_POINT_TOKENS, decoding.max_tokens)
         planning = decoding.changed(max_tokens=longest, latent_temperature=0.0)
@@ -67,8 +68,11 @@ class LongGeneration:
     def check(self, rows: Iterable[Row]) -> tuple[int, str | None]:
         """Refuses a bad premise or brief. Returns the count."""
         count = 0
-        for count, row in enumerate(rows, 1):  # noqa: B007
-            if self._long_story(self._job(row, 0, 0)).is_crowded:
+        for job in (self._job(row, 0, 0) for row in rows):
+            count, self._most_words = count + 1, max(self._most_words, job.brief.words)
+            if count > 1 and self._request.brief.premise:
+                raise UserError("one premise is given for several titles; give each its own.")
+            if self._long_story(job).is_crowded:
                 raise UserError(
                     f"this model's {self._model.description.spec.traits.max_length:,} positions "
                     "may not hold the story; ask for fewer words."
@@ -78,7 +82,7 @@ class LongGeneration:
     def batches(self, rows: Iterable[Row], count: int, skip: int = 0) -> Iterator[list[Story]]:
         """The stories of `count` titles, less the first `skip`. Every host must call it alike."""
         request, tokens = self._request, self._model.description.spec.traits.batch_tokens
-        fitting = batching.room() * tokens // (4 * (request.brief.words or DEFAULT_WORDS))
+        fitting = batching.room() * tokens // (_POSITIONS_A_WORD * self._most_words)
         size = batching.batch_size(request.batch_size or fitting, count * request.samples)
         jobs = itertools.islice(self._jobs(rows), skip // size * size, None)
         skip %= size
@@ -110,7 +114,8 @@ class LongGeneration:
                 f"{brief.words}; set words to {needed} or more."
             )
         title = self._model.encode.line(
-            untokenize(brief.premise or row.title), f"{where}the premise"
+            untokenize(mended(REDDIT_TAGS.sub("", brief.premise)) or row.title),
+            f"{where}the premise",
         )
         own = {"id": row.id, "title": row.title or brief.premise, "outline": brief.outline}
         return _Job(dataclasses.replace(self._opening, **own, sample=sample), brief, title, number)  # type: ignore[arg-type]
@@ -118,9 +123,7 @@ class LongGeneration:
     def _long_story(self, job: _Job) -> LongStory:
         decoding = self._request.decoding
         given = job.title, job.brief, decoding.max_tokens, job.story
-        return LongStory(
-            self._model.description, *given, not (decoding.dry and decoding.temperature)
-        )
+        return LongStory(self._model.description, *given, not decoding.dry)
 
     def _write(self, jobs: Sequence[_Job], size: int) -> Iterator[list[Story]]:
         jobs = self._with_outlines(jobs, size)

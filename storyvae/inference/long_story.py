@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Float
 
 from storyvae.data.stories import Story
-from storyvae.inference.line_sampler import MANY_LINES, Script, Turn, Written
+from storyvae.inference.line_sampler import MANY_LINES, TRIES, Script, Turn, Written
 from storyvae.inference.rerank import Draft
 from storyvae.spec.brief import Brief
 from storyvae.storage.model_folder import Description
@@ -19,9 +19,9 @@ from storyvae.text.phrases import folded, mentioned
 from storyvae.text.tokenizers.interface import Ids
 from storyvae.types import EOS
 
-_TRIES = 6  # At a line. After those, the last one stands, unless it repeats a sentence.
 _COUNTDOWN_WORDS, _COUNTDOWN_LINES = 28, 3  # With so many words left, so many lines are.
 _MOST_EXTRA_LINES = 3  # To finish a last sentence or its quotation.
+_NAMED_BY, _SECOND_HALF = 0.6, 0.55  # Shares of a half, and of the story.
 _UNLIKELY_SPELLING = -5.0  # Nats, for a later token of a word.
 _TOKENS_A_WORD, _CUE_TOKENS = 1.9, 12  # With room to spare.
 _ENDS_WHOLE = re.compile(r"""[.!?\u2026][)"'\u201d\u2019]*$|["\u201d]$""")
@@ -48,18 +48,23 @@ class _Transcript:
     def write(
         self, turn: Turn, is_new: Callable[[str], bool]
     ) -> Generator[Turn, Written, tuple[str, Written] | None]:
-        """One line, which is drawn again while it is faulty. None: every try was a repeat."""
+        """One line. A faulty one is drawn again, and a repeat with another first token.
+
+        The last try stands, unless it too is a repeat. Then the result is None.
+        """
         read, index, self._unread = self._unread, self._index, []
         self._index += read.count(EOS)
         turn = turn._replace(history=self._history, start=turn.start[: self._longest - 1])
         first = turn._replace(read=read, number=index)
         again = turn._replace(number=self._index, again=True)
-        for attempt in range(_TRIES):
+        for attempt in range(TRIES):
             own = yield (again if attempt else first)._replace(draw=next(self._draws))
-            text = self._tokenizer.decode(own.ids[len(turn.start) :])
+            text = self._tokenizer.decode(own.ids)
             is_usable = is_new(text) and not text.startswith(layout.CUE)
             if is_usable and not (own.is_cut or self._dodges_a_ban(own)):
                 break
+            if not is_usable:
+                again = again._replace(not_first=[*again.not_first, *own.ids[:1]])
         if not is_usable:
             yield again._replace(writes=False)
             return None
@@ -87,12 +92,13 @@ class OutlineDraft:
 
     def script(self) -> Script:
         def is_new(text: str) -> bool:
-            return folded(text).strip() not in ("", *(folded(x).strip() for x in self.points))
+            point = folded(text.partition(":")[2]).strip()
+            return point not in ("", *(folded(x).strip() for x in self.points))
 
         for part in range(self._parts):
             start = self._lines.ids(layout.label(part, self._parts))
             if line := (yield from self._lines.write(Turn(start=start), is_new)):
-                self.points.append(line[0])
+                self.points.append(line[0].partition(":")[2].strip())
                 self._written.append(line[1])
 
     def rank(self, reranker: Float[np.ndarray, " F"] | None) -> tuple[int, int, float]:
@@ -141,14 +147,14 @@ class LongStory:
 
     def script(self) -> Script:
         left, failures = MANY_LINES, 0
-        while left > -_MOST_EXTRA_LINES and failures < _TRIES:
+        while left > -_MOST_EXTRA_LINES and failures < TRIES:
             is_cued = self._begin_part_if_due()
             if self._lines.positions + self._longest + 1 >= self.positions:
                 return
             if self._part == self._parts and self._words_left <= _COUNTDOWN_WORDS:
                 left = min(left, _COUNTDOWN_LINES)
             may_break = not (is_cued or self._after_break or failures) and left > 1
-            turn = Turn(left=max(left, 1), may_be_empty=may_break, keyword=self._missing_name())
+            turn = Turn(left=max(left, 1), may_be_empty=may_break, start=self._missing_name())
             if not (line := (yield from self._lines.write(turn, self._is_new))):
                 failures += 1
                 continue
@@ -179,7 +185,15 @@ class LongStory:
         return True
 
     def _missing_name(self) -> Ids:
-        return ()
+        """To start the next sentence, late in a half of the story that has not named them."""
+        half, through = divmod(min(2 - 2 * self._words_left / self._words, 1.99), 1)
+        if through < _NAMED_BY or self._is_in_quotation:
+            return ()
+        # Halves of the finished story may differ from those of the length that was asked for.
+        since = self.story.story.split()[round(half * _SECOND_HALF * self._words) :]
+        names = self._lines.brief.names
+        absent = [x for x in names if x not in mentioned(" ".join(since), names)]
+        return self._lines.ids(absent[0]) if absent else ()
 
     def _is_new(self, text: str) -> bool:
         written = (folded(x).strip() for x in self.story.sentences)

@@ -106,7 +106,9 @@ def write_stories(
     ) -> SamplingState:
         """They are written as a short sentence is, and repeat no word that `start` holds."""
         used = jnp.pad(start.story_words, ((0, 0), (0, constraints.given.shape[1])))
-        constraints = constraints._replace(keys=fold_in(constraints.keys, _KEYWORD))
+        constraints = constraints._replace(
+            keys=fold_in(constraints.keys, _KEYWORD), bans=prompts.bans
+        )
         start = start._replace(story_words=-jnp.sort(-used))  # With the padding last.
         return write_sentence(decoder, sampler.for_keywords(), constraints, start)
 

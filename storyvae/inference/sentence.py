@@ -36,6 +36,7 @@ class SentenceConstraints(NamedTuple):
     may_be_empty: Bool[Array, " B"] | None = None  # An empty sentence ends the story.
     keyword: Int[Array, "B K"] | None = None  # One that was asked for, or padding.
     bans: Bans | None = None
+    not_first: Int[Array, "B N"] | None = None  # Tokens that may not start it.
 
 
 class SamplingState(NamedTuple):
@@ -146,6 +147,9 @@ def _step(
     scores = jax.nn.log_softmax(logits)
     if constraints.keyword is not None:
         logits = toward_keyword(logits, constraints.keyword, now.line)
+    if constraints.not_first is not None:
+        barred = jnp.where(now.length[:, None] == 0, constraints.not_first, PAD)
+        logits = logits.at[jnp.arange(len(logits))[:, None], barred].set(-jnp.inf)
     if constraints.bans:
         logits = sampler.without(constraints.bans, logits, now.story_words, now.length == 0)
     return now._replace(state=state), logits, scores

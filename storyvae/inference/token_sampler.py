@@ -147,7 +147,7 @@ class TokenSampler:
         if self.starts_word is None:
             return lowered
         lowered = keeping_word_ends(logits, lowered, starts := jnp.asarray(self.starts_word))
-        return jnp.where(is_first[:, None] & ~starts, -jnp.inf, lowered)
+        return jnp.where((is_first & bans.tokens.any(1))[:, None] & ~starts, -jnp.inf, lowered)
 
 
 def fold_in(keys: Key[Array, " B"], numbers: Int[Array, " B"] | int) -> Key[Array, " B"]:

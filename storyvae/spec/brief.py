@@ -12,7 +12,7 @@ FEWEST_WORDS, MOST_WORDS = 100, 2000
 _MOST_ITEMS = {"characters": 8, "outline": 20, "ban": 100}
 _MOST_LETTERS = {"characters": 100, "outline": 400, "ban": 60}
 # What divides the items of one text. A comma inside a character's brackets does not.
-_BETWEEN = {"characters": r"[\n;|,](?![^()]*\))", "outline": r"[\n|]", "ban": r"[\n;|,]"}
+_BETWEEN = {"characters": r"[\n;|,](?![^()]*\))", "outline": r"[\n|]", "ban": r"[\n;|]|,(?!\d{3})"}
 _NUMBERING = re.compile(r"^(?:\d{1,2}[.)]|[-*\u2022])\s+")
 
 
@@ -73,7 +73,9 @@ def _items(name: str, given: Any, where: str) -> tuple[str, ...]:
             "characters each; shorten it."
         )
     for item in items:
-        if not any(map(str.isalnum, name_of(item) if name == "characters" else item)):
+        if re.search("[\ud800-\udfff]", item):
+            raise UserError(f"{where}{name} is not UTF-8 text; set the terminal to UTF-8.")
+        if not re.search(r"^[^(,:]*[^\W\d_]" if name == "characters" else r"[^\W_]", item):
             raise UserError(f"{where}{name} has {item!r}, which is no word; remove it.")
     return tuple(items)
 

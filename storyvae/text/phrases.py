@@ -1,18 +1,21 @@
-"""Finds phrases and names in a text, whatever their letter case and punctuation."""
+"""Finds phrases and names in a text."""
 
 import re
+import unicodedata
 from collections.abc import Iterable
 
 from storyvae.text.keywords import STOP_WORDS
 
+_TITLES = {"miss", "sir", "lord", "lady", "old", "little", "doctor", "professor"}
+
 
 def folded(text: str) -> str:
     """Every run of other characters becomes one space."""
-    return re.sub(r"[\W_]+", " ", text.casefold())
+    return re.sub(r"[\W_]+", " ", unicodedata.normalize("NFKC", text).casefold())
 
 
 def found_in(text: str, phrases: Iterable[str]) -> list[str]:
-    """Those that it holds as whole words."""
+    """Those that it holds as whole words, whatever their letter case and punctuation."""
     whole = folded(f" {text} ")
     return [phrase for phrase in phrases if folded(f" {phrase} ") in whole]
 
@@ -20,7 +23,8 @@ def found_in(text: str, phrases: Iterable[str]) -> list[str]:
 def mentioned(text: str, names: Iterable[str]) -> list[str]:
     """The names that it holds, whole or by one of their words, as "Mara" is of "Mara Quinn"."""
 
-    def forms(name: str) -> list[str]:
-        return [name, *(x for x in folded(name).split() if x not in STOP_WORDS and len(x) > 2)]
+    def is_there(name: str) -> bool:
+        own = (x for x in re.findall(r"\w{3,}", name) if x.lower() not in STOP_WORDS | _TITLES)
+        return any(re.search(rf"(?<!\w){re.escape(x)}(?!\w)", text) for x in (name, *own))
 
-    return [name for name in names if found_in(text, forms(name))]
+    return [*filter(is_there, names)]
