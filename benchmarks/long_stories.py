@@ -37,7 +37,8 @@ CONTROLS = "no outline", "instruct"
 _QUESTION = """Each item has a premise and two stories. Say which holds together better as a story:
 it keeps to its premise, its people stay who they are, events follow from one another without
 contradiction, it does not go round in circles, and it reaches an end. Give no credit for length or
-polish as such. Choose A or B even in a tie.
+polish as such. A story that stops in the middle of a sentence was cut by a limit, so do not hold
+its lack of an end against it. Choose A or B even in a tie.
 """
 _TIMED = """import json, re, sys, time, storyvae
 model, seconds = storyvae.load(sys.argv[1]), []
@@ -65,11 +66,11 @@ def instructed(references: Sequence[dict[str, Any]]) -> Iterator[str]:
     tokenizer = transformers.AutoTokenizer.from_pretrained(INSTRUCT, padding_side="left")
     model = transformers.AutoModelForCausalLM.from_pretrained(INSTRUCT, dtype=torch.bfloat16)
     torch.manual_seed(0)
-    for row in (references[i : i + 40] for i in range(0, len(references), 40)):
+    for some in (references[i : i + 40] for i in range(0, len(references), 40)):
         asked = [
             f"Write a story of about {WORDS} words from this premise: {x['title']}"
             + f"\nIts characters are {', '.join(x['characters'])}." * bool(x["characters"])
-            for x in row
+            for x in some
         ]
         chats = [[{"role": "user", "content": text}] for text in asked]
         given = tokenizer.apply_chat_template(

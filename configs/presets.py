@@ -134,7 +134,7 @@ _TRANSFORMER_DECODING = Decoding(
     always_plan=False,
 )
 _OUTLINE_DECODING = Decoding(
-    temperature=0.7, top_p=0.9, plan_temperature=0.7, latent_temperature=0.0, dry=1.2
+    temperature=0.8, top_p=0.9, plan_temperature=0.7, latent_temperature=0.0, rarity=0.15, dry=2.5
 )
 
 

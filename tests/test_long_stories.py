@@ -191,7 +191,7 @@ def played(base, lines, words=100, outline=OUTLINE, **brief):
         said.append(line), turns.append(turn)
         ids = tokenizer.encode(line)[:-1]
         try:
-            turn = script.send(Written(ids, np.zeros(len(ids) + 1), False, None))
+            turn = script.send(Written(ids, np.zeros(len(ids) + 1), False))
         except StopIteration:
             return story.story, said, turns
 

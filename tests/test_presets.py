@@ -21,6 +21,7 @@ from storyvae.models.registry import build
 from storyvae.runtime import devices
 from storyvae.spec.training import TrainSpec
 from storyvae.storage.model_folder import NAMED_MODELS, Description, SavedModel, export_model
+from storyvae.storage.records import read_record
 from storyvae.training.loader import DataLoader
 from storyvae.training.start import describe, with_weights_of
 from storyvae.training.step import make_train_step
@@ -170,9 +171,14 @@ def test_a_preset_is_the_recipe_of_its_results(choice, path, changes):
     assert config.model.title_in_cache == ("cache" in choice)
 
 
-def test_a_pretrained_preset_is_the_recipe_of_the_default_model():
-    stored = json.loads((NAMED_MODELS["smol-360m"] / "model.json").read_text())
-    config = read_config("transformer_cvae,small")
+@pytest.mark.parametrize(
+    ("name", "preset"),
+    [("smol-360m", "transformer_cvae"), ("smol-360m-long", "transformer_outline")],
+)
+def test_a_pretrained_preset_is_the_recipe_of_its_shipped_model(name, preset):
+    stored = read_record(NAMED_MODELS[name] / "model.json", "model")
+    stored["model"].setdefault("outline", False)
+    config = read_config(f"{preset},small")
     assert recipe(config.train) == recipe(stored["training"]["train"])
     assert (dict(config.model) | {"vocab_size": 49156}).items() <= stored["model"].items()
     assert (stored["decoding"] | {"max_tokens": None}).items() <= dict(config.decoding).items()

@@ -21,6 +21,7 @@ from tests.helpers import DEMO, QUICK, RELEASED, losses, read_jsonl
 
 TITLES = RELEASED / "data" / "test.csv"
 RUNS = "", "hierarchical", "plan_cvae", "plan_and_write"
+TRANSFORMERS = "residual", "additive", "open_ended", "workdir", "format_3"
 
 # What the release gave in float32 for each model, from the stories and options below.
 ANSWERS = json.loads((RELEASED / "answers.json").read_text())
@@ -62,7 +63,7 @@ def transformer(tmp_path_factory):
 
 def assert_scores(model, stories, answers):
     scores = model.score(stories, draws=2)
-    for name in ("log_likelihood", "kl"):
+    for name in answers.keys() & {"log_likelihood", "kl", "bound"}:
         found = [getattr(score, name) for score in scores]
         np.testing.assert_allclose(found, answers[name], rtol=1e-4, atol=1e-4, err_msg=name)
 
@@ -76,7 +77,7 @@ def test_the_embedded_model_gives_its_stored_likelihoods():
     assert_scores(storyvae.load("shipped"), [CAT], ANSWERS["shipped"])
 
 
-@pytest.mark.parametrize("name", ["residual", "additive", "open_ended", "workdir"])
+@pytest.mark.parametrize("name", TRANSFORMERS)
 def test_stored_transformers_give_their_stored_likelihoods_and_latents(transformer, name):
     """The exports have random weights. `additive` has residual_latent=False and a gated cache."""
     model, answers = storyvae.load(transformer / name), ANSWERS[f"transformer/{name}"]
@@ -87,7 +88,7 @@ def test_stored_transformers_give_their_stored_likelihoods_and_latents(transform
             np.testing.assert_allclose(found, answers[kind], rtol=1e-4, atol=1e-4, err_msg=kind)
 
 
-@pytest.mark.parametrize("name", ["residual", "additive", "open_ended", "workdir"])
+@pytest.mark.parametrize("name", TRANSFORMERS)
 def test_stored_transformers_write_their_stored_greedy_story(transformer, name):
     answers = ANSWERS[f"transformer/{name}"]
     model = storyvae.load(transformer / name, precision="float32")
@@ -128,6 +129,19 @@ def test_a_stored_job_keeps_its_stories_and_is_finished(cli, tmp_path):
     assert "resuming after 2" in cli("generate", *flags, f"--out={out}")
     assert out.read_text().startswith((RELEASED / "job" / "stories.jsonl.partial").read_text())
     assert [story["id"] for story in read_jsonl(out)] == [x.id for x in read_stories(str(TITLES))]
+
+
+def test_a_stored_job_of_format_1_is_finished_but_not_with_a_ban(cli, refused, tmp_path):
+    out = shutil.copytree(RELEASED / "job_1", tmp_path / "job") / "stories.jsonl"
+    flags = f"--model={RELEASED / 'export'}", "--title=The lake", f"--out={out}"
+    assert "from other titles, settings" in refused("generate", *flags, "--ban=the")
+    assert "resuming after 1" in cli("generate", *flags)
+
+
+def test_stored_data_with_no_paragraphs_is_refused_for_an_outline(refused, transformer, tmp_path):
+    flags = f"--config.model.base={transformer / 'base'}", f"--data={transformer / 'data'}"
+    flags += "--config=transformer_outline,tiny", "--config.model.latent_size=3"
+    assert "`storyvae prepare` again" in refused("train", *flags, f"--workdir={tmp_path}")
 
 
 def test_stored_stories_get_their_stored_scores(cli):
@@ -236,7 +250,8 @@ def test_the_default_model_is_smol_360m_and_with_no_network_the_embedded_one_is_
 
 
 @pytest.mark.parametrize(
-    ("name", "most"), [("shipped", 15e6), ("smol-360m", 12e6), ("smol-1.7b", 15e6)]
+    ("name", "most"),
+    [("shipped", 15e6), ("smol-360m", 12e6), ("smol-1.7b", 15e6), ("smol-360m-long", 12e6)],
 )
 def test_each_shipped_model_is_small_and_has_its_card(name, most):
     sizes = {x.name: x.stat().st_size for x in NAMED_MODELS[name].iterdir() if x.is_file()}

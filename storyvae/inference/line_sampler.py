@@ -49,7 +49,6 @@ class Written(NamedTuple):
     ids: list[int]  # Without EOS.
     scores: Float[np.ndarray, " T"]  # The model's own log-probability of each, and of the EOS.
     is_cut: bool
-    summary: Float[np.ndarray, " C"]
 
 
 Script: TypeAlias = Generator[Turn, Written, None]
@@ -96,12 +95,12 @@ def write_lines(
         )
         asked = _Rows(arrays, titles, rng_indices, bans)
         carry, found = placed.advance(_write_line, sampler, asked, carry)
-        lines, scores, are_cut, summaries = map(devices.join, found)
+        lines, scores, are_cut = map(devices.join, found)
         for i in [*turns]:
             del turns[i]
             ids = lines[i][lines[i] > EOS].tolist()
             with contextlib.suppress(StopIteration):
-                own = Written(ids, scores[i, : len(ids) + 1], bool(are_cut[i]), summaries[i])
+                own = Written(ids, scores[i, : len(ids) + 1], bool(are_cut[i]))
                 turns[i] = scripts[i].send(own)
         yield
 
@@ -147,5 +146,5 @@ def _write_line(
     sizes = [size] if per_check > 1 else model.step_sizes(size)
     decoder = Decoder(lambda *x: bound().step(*x), sizes, per_check)
     end = write_sentence(decoder, sampler, constraints, start)
-    found = end.line, end.scores, end.is_cut, bound().summary(end.state)
+    found = end.line, end.scores, end.is_cut
     return (end.state, without_arrays(before)), found

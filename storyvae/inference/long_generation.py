@@ -137,10 +137,10 @@ class LongGeneration:
             yield [x.story for x in stories]
 
     def _with_outlines(self, jobs: Sequence[_Job], size: int) -> list[_Job]:
-        drafts = self.outline_drafts([x for x in jobs if self._lacks_outline(x)], size)
+        drafts = self._outline_drafts([x for x in jobs if self._lacks_outline(x)], size)
 
         def planned(job: _Job) -> _Job:
-            best = max(next(drafts), key=lambda x: x.rank(self._model.reranker))
+            best = max(next(drafts), key=OutlineDraft.rank)
             return job._replace(story=dataclasses.replace(job.story, outline=tuple(best.points)))
 
         return [planned(job) if self._lacks_outline(job) else job for job in jobs]
@@ -148,7 +148,7 @@ class LongGeneration:
     def _lacks_outline(self, job: _Job) -> bool:
         return self._request.plan and not job.story.outline
 
-    def outline_drafts(self, jobs: Sequence[_Job], size: int) -> Iterator[list[OutlineDraft]]:
+    def _outline_drafts(self, jobs: Sequence[_Job], size: int) -> Iterator[list[OutlineDraft]]:
         """An opening is read as part of the premise, as far as there is room."""
         description, each = self._model.description, self._planner.drafts
         opening = description.tokenizer.encode(self._opening.story)

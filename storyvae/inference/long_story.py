@@ -6,7 +6,6 @@ import re
 from collections.abc import Callable, Generator, Iterable
 
 import numpy as np
-from jaxtyping import Float
 
 from storyvae.data.stories import Story
 from storyvae.inference.line_sampler import MANY_LINES, TRIES, Script, Turn, Written
@@ -14,7 +13,7 @@ from storyvae.inference.rerank import Draft
 from storyvae.spec.brief import Brief
 from storyvae.storage.model_folder import Description
 from storyvae.text import layout
-from storyvae.text.outline import PART_SLACK, count_words, parts_for
+from storyvae.text.outline import PART_SLACK, count_words, parts_for, topics
 from storyvae.text.phrases import folded, mentioned
 from storyvae.text.tokenizers.interface import Ids
 from storyvae.types import EOS
@@ -22,6 +21,7 @@ from storyvae.types import EOS
 _COUNTDOWN_WORDS, _COUNTDOWN_LINES = 28, 3  # With so many words left, so many lines are.
 _MOST_EXTRA_LINES = 3  # To finish a last sentence or its quotation.
 _NAMED_BY, _SECOND_HALF = 0.6, 0.55  # Shares of a half, and of the story.
+_PREMISE_WEIGHT = 2.0  # Nats a token, for an outline that has all of its topics.
 _UNLIKELY_SPELLING = -5.0  # Nats, for a later token of a word.
 _TOKENS_A_WORD, _CUE_TOKENS = 1.9, 12  # With room to spare.
 _ENDS_WHOLE = re.compile(r"""[.!?\u2026][)"'\u201d\u2019]*$|["\u201d]$""")
@@ -86,6 +86,7 @@ class OutlineDraft:
         self._lines = lines = _Transcript(description, title, brief, longest)
         lines.give([*layout.characters_cue(brief.characters), layout.outline_cue(brief.words)])
         self._parts = parts_for(brief.words)
+        self._topics = topics(description.tokenizer.decode(title))
         self.positions = lines.positions + self._parts * (longest + 1) + 1
         self.points: list[str] = []
         self._written: list[Written] = []
@@ -101,17 +102,19 @@ class OutlineDraft:
                 self.points.append(line[0].partition(":")[2].strip())
                 self._written.append(line[1])
 
-    def rank(self, reranker: Float[np.ndarray, " F"] | None) -> tuple[int, int, float]:
-        """A whole outline comes first, and then one that keeps its characters to the end."""
+    def rank(self) -> tuple[int, float]:
+        """A whole outline comes first.
+
+        Then it counts as any draft does, and by how much it holds of the premise's topics, and of
+        the characters in each of its halves.
+        """
         half, names = len(self.points) // 2, self._lines.brief.names
         halves = self.points[: -half or None], self.points[half:]
-        named = sum(len(mentioned(" ".join(x), names)) for x in halves)
-        return len(self.points), named, self.draft().merit(reranker) if self.points else 0
-
-    def draft(self) -> Draft:
+        named = sum(len(mentioned(" ".join(x), names)) for x in halves) / (2 * len(names) or 1)
+        kept = len(self._topics & topics(" ".join(self.points))) / (len(self._topics) or 1)
         lines, scores = [x.ids for x in self._written], [x.scores.sum() for x in self._written]
-        summary = self._written[-1].summary
-        return Draft(lines, [], np.array(scores), np.zeros(len(lines)), False, False, summary)
+        draft = Draft(lines, [], np.array(scores), np.zeros(len(lines)), False, False)
+        return len(self.points), draft.merit(None) + _PREMISE_WEIGHT * kept + named
 
 
 class LongStory:

@@ -32,12 +32,12 @@ def part_starts(sentences: Sequence[str], paragraphs: Collection[int], parts: in
     return starts
 
 
+def topics(text: str) -> set[str]:
+    return set(re.findall(r"[^\W\d]{3,}", text.lower())) - STOP_WORDS
+
+
 def extracted(sentences: Sequence[str], paragraphs: Collection[int]) -> list[str]:
     """For a story that came with no outline: each part's sentence that has most of its topics."""
-
-    def topics(text: str) -> set[str]:
-        return set(re.findall(r"[^\W\d]{3,}", text.lower())) - STOP_WORDS
-
     mentions = collections.Counter(word for x in sentences for word in topics(x))
     starts = part_starts(sentences, paragraphs, parts_for(count_words(*sentences)))
     points = [" ".join(x.split()[:_POINT_WORDS]) for x in sentences]
