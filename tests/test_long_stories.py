@@ -282,7 +282,7 @@ def test_a_model_is_trained_and_then_takes_each_rows_brief(cli, long_base, data,
     cli(*flags, f"--out={tmp_path}/out.jsonl")
     dog, cat = read_jsonl(tmp_path / "out.jsonl")
     assert [dog["outline"], cat["outline"]] == [["It ran.", "It sat."], ["It hid."]]
-    assert 1.3 < count_words(cat["story"]) / count_words(dog["story"]) < 2
+    assert count_words(dog["story"]) <= 125 < count_words(cat["story"]) <= 200
     assert not re.search(r"(?i)\b(a|the)\b", cat["story"])
     assert cli(*flags).startswith(f"A dog\nOutline: It ran. | It sat.\n\n{dog['story']}\n\nA cat\n")
 
