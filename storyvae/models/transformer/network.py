@@ -48,8 +48,6 @@ from storyvae.nn.rows import InPlace, either
 from storyvae.nn.softmax import FrozenOutputLayer
 from storyvae.types import BOS, EOS, PAD, Params, PyTree
 
-_LONGEST_LINE = 2047  # Tokens. `prepare` allows 2,000 characters.
-
 
 class TransformerState(NamedTuple):
     """What the sampler carries from token to token, and from sentence to sentence."""
@@ -201,7 +199,7 @@ class TransformerNetwork(Network):
         words = jnp.arange(story.ids.shape[2]) - (story.ids.shape[2] - story.lines.shape[2])
         count, ids = story.packed(jnp.maximum(words, 0)), story.packed(story.ids * (words > 0))
         features = self.z.features(token_vectors(self._base, ids), read, count - 1)
-        written = _running_sums(features, count)
+        written = _running_sums(features, count, story.lines.shape[2])
         mean = written[story.places[..., -1]] * (story.ids[..., :1] != PAD)
         z = mean + noise * jnp.sqrt(jnp.minimum(variance, 1))[:, None, None]
         sentence = story.packed(jnp.arange(z.size // z.shape[2]).reshape(*z.shape[:2], 1))
@@ -430,8 +428,10 @@ def _summary(last: Float[Array, "... H"], total: Float[Array, "... H"]) -> Float
     return jnp.concatenate([last, normalized(total)], -1) / 2**0.5
 
 
-def _running_sums(x: Float[Array, "N Z"], count: Int[Array, " N"]) -> Float[Array, "N Z"]:
+def _running_sums(
+    x: Float[Array, "N Z"], count: Int[Array, " N"], most: int
+) -> Float[Array, "N Z"]:
     """Of each row and those before it, `count` in all. Each step doubles how far a sum reaches."""
-    for reach in (2**i for i in range(min(len(x) - 1, _LONGEST_LINE).bit_length())):
+    for reach in (2**i for i in range((most - 1).bit_length())):
         x += jnp.where(count[:, None] > reach, jnp.roll(x, reach, 0), 0)
     return x
