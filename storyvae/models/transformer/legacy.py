@@ -16,9 +16,9 @@ from jaxtyping import Array, Float, Int
 
 from storyvae.models.interface import Traits
 from storyvae.models.parts.latent import Latent, LatentInput, LatentOutput
+from storyvae.models.transformer.forcing import Forcing
 from storyvae.models.transformer.latent import FEATURE_NORM, normalized
 from storyvae.models.transformer.network import (
-    Forcing,
     TransformerContext,
     TransformerNetwork,
     TransformerState,
