@@ -77,7 +77,7 @@ def instructed(references: Sequence[dict[str, Any]]) -> Iterator[str]:
             chats, add_generation_prompt=True, padding=True, return_dict=True, return_tensors="pt"
         )
         sampling = {"do_sample": True, "temperature": 0.7, "top_p": 0.9, "repetition_penalty": 1.1}
-        ids = model.generate(**given, **sampling, max_new_tokens=2 * WORDS)
+        ids = model.generate(**given, **sampling, max_new_tokens=4 * WORDS)
         yield from tokenizer.batch_decode(ids[:, given["input_ids"].shape[1] :], True)
 
 

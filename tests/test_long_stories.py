@@ -172,7 +172,7 @@ def test_lines_that_are_read_written_and_taken_back_score_as_in_training(long_ba
         )
 
 
-def played(base, lines, words=100, outline=OUTLINE, **brief):
+def played(base, lines, words=100, outline=OUTLINE, positions=2048, **brief):
     """Runs a story's script against a model that writes these lines. Returns all that it read."""
     description = loaded(base).description
     tokenizer, lines, said = description.tokenizer, iter(lines), []
@@ -180,7 +180,7 @@ def played(base, lines, words=100, outline=OUTLINE, **brief):
     story = LongStory(
         description, tokenizer.encode("A"), Brief(words=words, **brief), 60, start, False
     )
-    story.positions = 2048
+    story.positions = positions
     turn, turns = next(script := story.script()), []
     while True:
         said = said[: -1 if turn.again else None]
@@ -202,6 +202,14 @@ def test_a_story_is_written_in_the_layout_that_training_gives_it(long_base):
     assert count_words(story.story) == 120
     assert said == [*story_lines(story.sentences, story.paragraphs, ["Tom"], OUTLINE)]
     assert [turn.left for turn in turns[-3:]] == [3, 2, 1] and turns[-4].left > 3
+
+
+def test_a_story_that_runs_short_of_positions_is_told_to_end(long_base):
+    story, _, turns = played(
+        long_base, (f"Tom saw dog {i}." for i in range(99)), 300, positions=400
+    )
+    assert count_words(story.story) < 200
+    assert [turn.left for turn in turns[-3:]] == [3, 2, 1]
 
 
 def test_a_character_who_is_missing_from_a_half_starts_a_sentence_late_in_it(long_base):
@@ -264,6 +272,9 @@ def test_a_brief_reads_the_same_however_it_is_typed():
     typed = {"characters": " Mara (a keeper, old);Tom, ", "words": "1,000 words", "ban": "a  b\nc"}
     assert Brief.of(typed | {"outline": "1. One, two.\r\n\r\n2) Three."}) == clean
     assert Brief.of(dataclasses.asdict(clean) | {"words": 1000.0}) == clean
+    assert Brief.of({"premise": "A\xa0dog\nran", "words": "1\xa0200"}) == Brief(
+        "A dog ran", words=1200
+    )
 
 
 def test_a_model_is_trained_and_then_takes_each_rows_brief(cli, long_base, data, tmp_path):

@@ -152,9 +152,10 @@ class LongStory:
         left, failures = MANY_LINES, 0
         while left > -_MOST_EXTRA_LINES and failures < TRIES:
             is_cued = self._begin_part_if_due()
-            if self._lines.positions + self._longest + 1 >= self.positions:
+            if (room := self.positions - self._lines.positions) <= self._longest + 1:
                 return
-            if self._part == self._parts and self._words_left <= _COUNTDOWN_WORDS:
+            is_due = self._part == self._parts and self._words_left <= _COUNTDOWN_WORDS
+            if is_due or room <= 2 * self._longest:  # Rare words may use up the positions early.
                 left = min(left, _COUNTDOWN_LINES)
             may_break = not (is_cued or self._after_break or failures) and left > 1
             turn = Turn(left=max(left, 1), may_be_empty=may_break, start=self._missing_name())

@@ -31,7 +31,7 @@ class Brief:
         if not isinstance(premise := given.get("premise") or "", str):
             raise UserError(f"{where}premise is {premise!r:.40}; give text.")
         lists = {name: _items(name, given.get(name), where) for name in _MOST_ITEMS}
-        return cls(premise.strip(), words=_words(given.get("words"), where), **lists)
+        return cls(" ".join(premise.split()), words=_words(given.get("words"), where), **lists)
 
     @classmethod
     def from_cells(cls, cells: str, where: str, only: tuple[str, ...] | None = None) -> "Brief":
@@ -81,7 +81,7 @@ def _items(name: str, given: Any, where: str) -> tuple[str, ...]:
 
 
 def _words(given: Any, where: str) -> int:
-    if given is None or not (text := str(given).strip()):
+    if given is None or not (text := " ".join(str(given).split())):
         return 0
     found = re.fullmatch(r"(?i)(\d[, ]?\d{0,3})(?:\.0*)?(?: words)?", text)
     if not (found and FEWEST_WORDS <= (words := int(re.sub("[, ]", "", found[1]))) <= MOST_WORDS):
