@@ -134,7 +134,7 @@ _TRANSFORMER_DECODING = Decoding(
     always_plan=False,
 )
 _OUTLINE_DECODING = Decoding(
-    temperature=0.8, top_p=0.9, plan_temperature=0.7, latent_temperature=0.0, rarity=0.15, dry=2.5
+    temperature=0.5, top_p=0.9, plan_temperature=0.5, latent_temperature=0.0, rarity=0.1, dry=1.5
 )
 
 

@@ -172,13 +172,17 @@ def test_a_preset_is_the_recipe_of_its_results(choice, path, changes):
 
 
 @pytest.mark.parametrize(
-    ("name", "preset"),
-    [("smol-360m", "transformer_cvae"), ("smol-360m-long", "transformer_outline")],
+    ("name", "preset", "flagged"),
+    [
+        ("smol-360m", "transformer_cvae", {}),
+        ("smol-360m-long", "transformer_outline", {"steps": 240}),
+    ],
 )
-def test_a_pretrained_preset_is_the_recipe_of_its_shipped_model(name, preset):
+def test_a_pretrained_preset_is_the_recipe_of_its_shipped_model(name, preset, flagged):
     stored = read_record(NAMED_MODELS[name] / "model.json", "model")
     stored["model"].setdefault("outline", False)
     config = read_config(f"{preset},small")
+    config.train.update(flagged)
     assert recipe(config.train) == recipe(stored["training"]["train"])
     assert (dict(config.model) | {"vocab_size": 49156}).items() <= stored["model"].items()
     assert (stored["decoding"] | {"max_tokens": None}).items() <= dict(config.decoding).items()
