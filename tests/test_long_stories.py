@@ -212,6 +212,20 @@ def test_a_story_that_runs_short_of_positions_is_told_to_end(long_base):
     assert [turn.left for turn in turns[-3:]] == [3, 2, 1]
 
 
+@pytest.mark.parametrize(("length", "words"), [(5, 200), (20, 200), (25, 300)])
+def test_the_countdown_fits_the_length_of_the_sentences(long_base, length, words):
+    lines = (x for i in range(99) for x in (f"{i} " + "a " * (length - 2) + "dog.", ""))
+    story, said, turns = played(long_base, lines, words)
+    assert count_words(story.story) == words
+    assert [turn.left for turn in turns[-3:]] == [3, 2, 1] and all(said[-3:])
+
+
+@pytest.mark.parametrize("line", ["The End", "the end.", "End of the story.", "\xa9 1997 by Joe."])
+def test_a_sign_off_is_drawn_again(long_base, line):
+    lines = [f"The end of dog {i} lay by the red barn." for i in range(10)]
+    assert played(long_base, [*lines[:9], line, lines[9]])[0].sentences == tuple(lines)
+
+
 def test_a_character_who_is_missing_from_a_half_starts_a_sentence_late_in_it(long_base):
     lines = [
         f"{'Ann' if i == 4 else 'Tom'} saw dog {i} run by the old red barn." for i in range(20)
@@ -222,7 +236,7 @@ def test_a_character_who_is_missing_from_a_half_starts_a_sentence_late_in_it(lon
 
 
 def test_a_repeat_is_drawn_again_and_the_last_quotation_is_closed(long_base):
-    lines = [f"Tom saw dog {i} run by the old red barn." for i in range(10)]
+    lines = [f"Tom saw dog {i} run by the old red barn." for i in range(9)]
     story, _, turns = played(
         long_base, [lines[0], lines[0].upper(), *lines[1:], '"Stop.', 'Now!"', "No."]
     )

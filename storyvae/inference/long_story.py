@@ -18,13 +18,19 @@ from storyvae.text.phrases import folded, mentioned
 from storyvae.text.tokenizers.interface import Ids
 from storyvae.types import EOS
 
-_COUNTDOWN_WORDS, _COUNTDOWN_LINES = 28, 3  # With so many words left, so many lines are.
+_COUNTDOWN_LINES = 3  # A model is told of so many last lines.
 _MOST_EXTRA_LINES = 3  # To finish a last sentence or its quotation.
 _NAMED_BY, _SECOND_HALF = 0.6, 0.55  # Shares of a half, and of the story.
 _PREMISE_WEIGHT = 2.0  # Nats a token, for an outline that has all of its topics.
 _UNLIKELY_SPELLING = -5.0  # Nats, for a later token of a word.
 _TOKENS_A_WORD, _CUE_TOKENS = 1.9, 12  # With room to spare.
 _ENDS_WHOLE = re.compile(r"""[.!?\u2026][)"'\u201d\u2019]*$|["\u201d]$""")
+_QUOTES = re.compile('["\u201c\u201d]')
+# Where a story is over, a base would sign it off, even with a made-up author and copyright.
+_SIGN_OFF = re.compile(
+    r"^\W*(?:The End|Copyright)\b|\xa9|^- [A-Z]\w*$"
+    r"|(?i:^\W*(?:the end\W*$|end of (?:the )?story\b|this story was written by))"
+)
 
 
 class _Transcript:
@@ -60,7 +66,7 @@ class _Transcript:
         for attempt in range(TRIES):
             own = yield (again if attempt else first)._replace(draw=next(self._draws))
             text = self._tokenizer.decode(own.ids)
-            is_usable = is_new(text) and not text.startswith(layout.CUE)
+            is_usable = is_new(text) and not (text.startswith(layout.CUE) or _SIGN_OFF.search(text))
             if is_usable and not (own.is_cut or self._dodges_a_ban(own)):
                 break
             if not is_usable:
@@ -154,10 +160,11 @@ class LongStory:
             is_cued = self._begin_part_if_due()
             if (room := self.positions - self._lines.positions) <= self._longest + 1:
                 return
-            is_due = self._part == self._parts and self._words_left <= _COUNTDOWN_WORDS
-            if is_due or room <= 2 * self._longest:  # Rare words may use up the positions early.
+            if room <= 2 * self._longest:  # Rare words may use up the positions early.
                 left = min(left, _COUNTDOWN_LINES)
-            may_break = not (is_cued or self._after_break or failures) and left > 1
+            if left == MANY_LINES and self._part == self._parts:
+                left = due if (due := self._sentences_left) <= _COUNTDOWN_LINES else left
+            may_break = not (is_cued or self._after_break or failures) and self._may_break(left)
             turn = Turn(left=max(left, 1), may_be_empty=may_break, start=self._missing_name())
             if not (line := (yield from self._lines.write(turn, self._is_new))):
                 failures += 1
@@ -172,9 +179,21 @@ class LongStory:
         return self._words - count_words(*self.story.sentences)
 
     @property
+    def _sentences_left(self) -> int:
+        """If they are as long as those so far."""
+        written = max(self._words - self._words_left, 1)
+        return max(round(self._words_left * len(self.story.sentences) / written), 1)
+
+    @property
     def _is_in_quotation(self) -> bool:
         start = len(self.story.sentences) if self._after_break else max((0, *self.story.paragraphs))
-        return len(re.findall('["\u201c\u201d]', "".join(self.story.sentences[start:]))) % 2 == 1
+        return len(_QUOTES.findall("".join(self.story.sentences[start:]))) % 2 == 1
+
+    def _may_break(self, left: int) -> bool:
+        """A new paragraph in the last lines would start something new, unless it answers speech."""
+        return left > (
+            1 if _QUOTES.search("".join(self.story.sentences[-1:])) else _COUNTDOWN_LINES
+        )
 
     def _begin_part_if_due(self) -> bool:
         """As in training, a part begins with a paragraph if one begins near its share of words."""
