@@ -162,7 +162,7 @@ class LongStory:
                 return
             if room <= 2 * self._longest:  # Rare words may use up the positions early.
                 left = min(left, _COUNTDOWN_LINES)
-            if left == MANY_LINES and self._part == self._parts:
+            if left == MANY_LINES and self._part == self._parts and self.story.sentences:
                 left = due if (due := self._sentences_left) <= _COUNTDOWN_LINES else left
             may_break = not (is_cued or self._after_break or failures) and self._may_break(left)
             turn = Turn(left=max(left, 1), may_be_empty=may_break, start=self._missing_name())
